@@ -1,0 +1,1 @@
+"""Programs that use `fusion.fuse`. Run one with `python -m examples.NAME`."""
