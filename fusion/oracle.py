@@ -92,10 +92,11 @@ def check(
 
 def compare(expected: Any, result: Any, baseline: Any = None) -> None:
     """`check`, given what `evaluate` returned. With no baseline only the allowance counts."""
-    wanted, tree = jax.tree.flatten_with_path(expected)
-    if jax.tree.structure(result) != tree:
-        raise ContractError(f"the result is a {jax.tree.structure(result)}, not a {tree}")
-    plain = [None] * len(wanted) if baseline is None else tree.flatten_up_to(baseline)
+    trees: list[Any] = [jax.tree.structure(x) for x in (result, expected)]
+    if trees[0] != trees[1]:
+        raise ContractError(f"the result is a {trees[0]}, not a {trees[1]}")
+    wanted = jax.tree.leaves_with_path(expected)
+    plain = [None] * len(wanted) if baseline is None else jax.tree.leaves(baseline)
     faults = []
     with np.errstate(all="ignore"):
         for (path, want), got, base in zip(wanted, jax.tree.leaves(result), plain, strict=True):

@@ -5,6 +5,7 @@ A primitive with no rule here is run by JAX on the CPU.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -107,7 +108,8 @@ MOVEMENTS: dict[str, Rule] = {
     "iota": _iota,
     "select_n": _select,
     **dict.fromkeys(
-        ("copy", "name", "stop_gradient", "pvary", "sharding_constraint"), lambda x, **_: x
+        ("copy", "name", "stop_gradient", "pvary", "reshard", "sharding_constraint"),
+        lambda x, **_: x,
     ),
     **dict.fromkeys(("device_put", "optimization_barrier"), lambda *xs, **_: xs),
 }
@@ -150,6 +152,16 @@ APPROXIMATE: dict[str, Rule] = {
             "sin": np.sin,
             "cos": np.cos,
             "tan": np.tan,
+            "asin": np.arcsin,
+            "acos": np.arccos,
+            "atan": np.arctan,
+            "atan2": np.arctan2,
+            "sinh": np.sinh,
+            "cosh": np.cosh,
+            "asinh": np.arcsinh,
+            "acosh": np.arccosh,
+            "atanh": np.arctanh,
+            "log2": np.log2,
             "erf": special.erf,
             "erfc": special.erfc,
             "one_minus_square": lambda x: (1 - x) * (1 + x),
@@ -244,7 +256,7 @@ def _apply_with_jax(eqn: core.JaxprEqn, xs: Sequence[Any]) -> Any:
 
 
 def _distinct_operands(eqn: core.JaxprEqn) -> tuple[list, list, list]:
-    operands = [core.Var(v.aval) for v in eqn.invars]
+    operands: list[Any] = [core.Var(v.aval) for v in eqn.invars]
     return operands, eqn.outvars, [eqn.replace(invars=operands)]
 
 
@@ -265,7 +277,7 @@ def dot(lhs: np.ndarray, rhs: np.ndarray, dimension_numbers: Any) -> np.ndarray:
     return (a @ b.swapaxes(1, 2)).reshape([*(lhs.shape[i] for i in lhs_batch), *m, *n])
 
 
-def group_ranges(sizes: np.ndarray, extent: int) -> Iterator[tuple[int, slice]]:
+def _group_ranges(sizes: np.ndarray, extent: int) -> Iterator[tuple[int, slice]]:
     """Each group that has rows, with them. Negative sizes are empty; the axis cuts the rest."""
     start = 0
     for group, size in enumerate(sizes.tolist()):
@@ -296,13 +308,13 @@ def ragged_dot(lhs: np.ndarray, rhs: np.ndarray, sizes: np.ndarray, numbers: Any
     n = [1 if i in numbers.rhs_group_dimensions else rhs.shape[i] for i in rhs_free]
     out = np.zeros([1 if by_rows else groups, *(lhs.shape[i] for i in kept), *n], lhs.dtype)
     for position in np.ndindex(sizes.shape[:-1]):
-        for group, rows in group_ranges(sizes[position], lhs.shape[ragged]):
+        for group, rows in _group_ranges(sizes[position], lhs.shape[ragged]):
             cut = {axis: slice(i, i + 1) for axis, i in zip(outer, position, strict=True)}
             cut[ragged] = rows
             rhs_cut = {in_rhs[axis]: part for axis, part in cut.items() if axis in in_rhs}
             rhs_cut |= dict.fromkeys(numbers.rhs_group_dimensions, slice(group, group + 1))
             a, b = lhs[_index(cut, range(lhs.ndim))], rhs[_index(rhs_cut, range(rhs.ndim))]
-            out[(0 if by_rows else group, *_index(cut, kept))] += dot(a, b, dimensions)
+            out[0 if by_rows else group, ...][_index(cut, kept)] += dot(a, b, dimensions)
     if by_rows:
         return out[0].squeeze(len(kept) + rhs_free.index(numbers.rhs_group_dimensions[0]))
     return out
@@ -310,6 +322,21 @@ def ragged_dot(lhs: np.ndarray, rhs: np.ndarray, sizes: np.ndarray, numbers: Any
 
 def _index(cut: dict[int, slice], axes: Sequence[int]) -> tuple[slice, ...]:
     return tuple(cut.get(axis, slice(None)) for axis in axes)
+
+
+def grouped_dot(lhs: np.ndarray, rhs: np.ndarray, offsets: np.ndarray, mode: str) -> np.ndarray:
+    """The primitive of `fusion.grouped`, as a loop over groups."""
+    groups = [slice(start, stop) for start, stop in itertools.pairwise(offsets.tolist())]
+    if mode == "contraction":
+        out = np.zeros((len(groups), lhs.shape[1], rhs.shape[1]), lhs.dtype)
+        for group, rows in enumerate(groups):
+            out[group] = lhs[rows].T @ rhs[rows]
+        return out
+    weights = rhs.swapaxes(1, 2) if mode == "rows_transposed" else rhs
+    out = np.zeros((lhs.shape[0], weights.shape[2]), lhs.dtype)
+    for weight, rows in zip(weights, groups, strict=True):
+        out[rows] = lhs[rows] @ weight
+    return out
 
 
 def product_rule(eqn: core.JaxprEqn) -> Rule | None:
@@ -320,4 +347,6 @@ def product_rule(eqn: core.JaxprEqn) -> Rule | None:
         case "ragged_dot_general":
             numbers = eqn.params["ragged_dot_dimension_numbers"]
             return functools.partial(ragged_dot, numbers=numbers)
+        case "grouped_dot":
+            return functools.partial(grouped_dot, mode=eqn.params["mode"])
     return None
