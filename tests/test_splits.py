@@ -1,11 +1,15 @@
 """The split functions against NumPy."""
 
+from functools import partial
+from itertools import accumulate, pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fusion
+from pallas_kernels.triton import launch, split_copy
 
 
 def numbered(shape, dtype=np.float32):
@@ -155,6 +159,48 @@ def test_a_copy_of_the_whole_array_is_a_fresh_buffer():
     x = jnp.arange(4.0)
     (piece,) = fusion.split_with_sizes_copy(x, [4])
     assert piece.unsafe_buffer_pointer() != x.unsafe_buffer_pointer()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "sizes", "dtype"),
+    [
+        ((64, 96), 0, [32, 32], np.float32),
+        ((40000,), 0, [0, 1, 8191, 0, 16, 31792], np.int8),
+        ((70, 1, 400), 2, [64, 8, 4, 2, 1, 321], jnp.bfloat16),
+        ((3, 10, 6), 1, [1, 0, 4, 5], bool),
+        ((5, 128), 1, [2] * 64, jnp.float8_e4m3fn),
+        ((1100, 1000), 1, [996, 3, 1], np.uint32),  # Two bands, the second cut short.
+        ((2, 1_100_000), 1, [4, 1_099_996], np.int32),  # A band for each row.
+        ((0, 4), 1, [1, 3], np.float32),
+    ],
+)
+def test_the_copy_kernel_interpreted(shape, axis, sizes, dtype):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype is bool else 256, (*shape, 4), np.uint8)
+    x = bits[..., : np.dtype(dtype).itemsize].copy().view(dtype)[..., 0]
+    ranges = tuple(pairwise(accumulate(sizes, initial=0)))
+    copy = partial(split_copy.split_copy, axis=axis, ranges=ranges, capability=90, interpret=True)
+    expected = np.split(x, np.cumsum(sizes)[:-1], axis)
+    for got, want in zip(jax.jit(copy)(x), expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        assert np.asarray(got).tobytes() == want.tobytes()
+
+
+@pytest.mark.skipif(not launch.available(), reason="needs Triton")
+def test_a_copy_is_one_launch_wherever_a_kernel_can_run():
+    def copy(x):
+        return fusion.split_with_sizes_copy(x, [8, 0, 3, x.shape[1] - 11], 1)
+
+    def launches(fn, shape, dtype=np.float32, sharding=None):
+        traced = jax.jit(fn).trace(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.custom_call")
+
+    assert launches(copy, (2, 2**32), bool) == 1
+    assert launches(copy, (4, 32), np.complex64) == 0
+    mesh = jax.sharding.AbstractMesh((2,), ("rows",))
+    rows = jax.NamedSharding(mesh, jax.P("rows"))
+    mapped = jax.shard_map(copy, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
+    assert launches(copy, (4, 32), sharding=rows) == 0
+    assert launches(mapped, (4, 32), sharding=rows) == 1
 
 
 @pytest.mark.parametrize(
