@@ -270,7 +270,7 @@ def windows(x, w):
 
 def mathematics(x, w):
     functions = (
-        lax.erf,
+        lax.erfc,
         jnp.tanh,
         jnp.expm1,
         jnp.cos,
@@ -294,7 +294,7 @@ PRINTERS = {
     ("function", "printer"),
     [
         *((f, "stablehlo") for f in (layer, loops, indexing, ordering, windows, mathematics)),
-        *((f, "optimised hlo") for f in (layer, loops, indexing)),
+        *((f, "optimised hlo") for f in (layer, loops, indexing, ordering)),
     ],
 )
 def test_what_jax_prints_computes_what_jax_computes(function, printer):
@@ -350,6 +350,7 @@ BAD_INPUT = {
     "dynamic": (PRODUCT.replace("[3,4]", "[3,<=4]"), 5, "dynamic dimension"),
     "bitcast": ("p = f32[4] parameter(0)\nb = f32[5] bitcast(p)", 2, "differ in size"),
     "call": (binary("add") + entry("c = f32[] call(), to_apply=body"), 7, "`body` takes"),
+    "unplaced": (PRODUCT.replace("[3,4]", "[3,-1]"), 5, "invalid syntax, in `w = f32"),
     "abort": (entry("p = f32[] parameter(1)"), 3, "invalid parameter number"),
     "stablehlo": (STABLEHLO.replace("abs", "abz"), 2, "'stablehlo.abz' is unknown"),
     "no main": (STABLEHLO.replace("main", "f"), None, "`main` function"),

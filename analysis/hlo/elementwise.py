@@ -33,6 +33,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exponential": lax.exp,
     "exponential-minus-one": lax.expm1,
     "floor": lax.floor,
+    "fma": lambda *operands: lax.fma(*operands),  # type: ignore[attr-defined]  # Since JAX 0.12.
     "imag": jnp.imag,
     "is-finite": lax.is_finite,
     "log": lax.log,
@@ -110,15 +111,23 @@ def total_order_key(x: Value) -> Value:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
+def _convert(instruction: Instruction, x: Value) -> Value:
+    return lax.convert_element_type(x, instruction.array.dtype)
+
+
+def _bitcast_convert(instruction: Instruction, x: Value) -> Value:
+    return lax.bitcast_convert_type(x, instruction.array.dtype)
+
+
 def _reduce_precision(instruction: Instruction, x: Value) -> Value:
     attributes = instruction.attributes
     return lax.reduce_precision(x, attributes.exponent_bits, attributes.mantissa_bits)
 
 
 RULES: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(_FUNCTIONS, _apply),
-    "bitcast-convert": lambda instruction, x: lax.bitcast_convert_type(x, instruction.array.dtype),
+    "bitcast-convert": _bitcast_convert,
     "compare": _compare,
-    "convert": lambda instruction, x: lax.convert_element_type(x, instruction.array.dtype),
+    "convert": _convert,
     "reduce-precision": _reduce_precision,
+    **dict.fromkeys(_FUNCTIONS, _apply),
 }

@@ -77,8 +77,11 @@ def _apply(instruction: Instruction, operands: Sequence[Value]) -> Value:
     if instruction.opcode in _RULES:
         bodies = [functools.partial(evaluate, callee) for callee in instruction.called]
         return _RULES[instruction.opcode](instruction, *bodies, *operands)
-    if instruction.attributes.custom_call_target in _ANNOTATIONS and len(operands) == 1:
+    target = instruction.attributes.custom_call_target
+    if target in _ANNOTATIONS and len(operands) == 1:
         return operands[0]
+    if target == "TopK" and len(operands) == 1:
+        return sorting.top_k_call(instruction, *operands)
     return opaque(instruction, operands)
 
 
@@ -147,13 +150,10 @@ def _async_start(instruction: Instruction, body: Callable[..., Value], *operands
 
 
 _RULES: dict[str, Callable[..., Value]] = {
-    **elementwise.RULES,
-    **linear_algebra.RULES,
-    **movement.RULES,
-    **reductions.RULES,
-    **sorting.RULES,
     "async-done": lambda _, *rest: rest[-1][1],
     "async-start": _async_start,
     "conditional": _conditional,
     "while": _while,
 }
+for _family in (elementwise, linear_algebra, movement, reductions, sorting):
+    _RULES.update(_family.RULES)

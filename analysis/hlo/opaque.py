@@ -24,7 +24,7 @@ def opaque(instruction: Instruction, operands: Sequence[Value]) -> Value:
         instruction=instruction.name,
         out_avals=tuple(jax.core.ShapedArray(array.shape, array.dtype) for array in arrays),
     )
-    return tree.unflatten(results)
+    return jax.tree.unflatten(tree, results)
 
 
 def _refuse(*_: Any, name: str, instruction: str, **__: Any) -> NoReturn:

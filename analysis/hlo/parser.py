@@ -17,10 +17,8 @@ from analysis.hlo.source import Source
 _HLO_DIAGNOSTIC = re.compile(r"^was parsing (\d+):\d+: error: (.*)", re.MULTILINE)
 _MLIR_DIAGNOSTIC = re.compile(r"(?:-:(\d+):\d+)?: error: (.*)")
 _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.*?)^\*\*\*", re.MULTILINE | re.DOTALL)
-
-
-class _Aborted(Exception):
-    """The child died while it parsed. The argument is its reason, or "" if it gave none."""
+_BARE_SYNTAX_ERROR = re.compile(r"Syntax error when trying to parse .*:\s*\Z")
+_CRASHED = "XLA's parser crashed, as it does on extreme nesting or when memory runs out"
 
 
 class _Child:
@@ -48,6 +46,7 @@ class _Child:
         return self._owner == os.getpid() and self._process.poll() is None
 
     def ask(self, source: Source) -> tuple[bool, bytes]:
+        """Returns True and a module, or False and why there is none, even if the child dies."""
         reply = None
         try:
             with contextlib.suppress(BrokenPipeError):
@@ -56,7 +55,7 @@ class _Child:
             reply = worker.read_frame(self._replies)
             if reply is None:
                 check = _FAILED_CHECK.search(self._read_log())
-                raise _Aborted(check[1] if check else "")
+                return False, (f"XLA rejects this: {check[1]}" if check else _CRASHED).encode()
             return reply
         finally:
             if reply is None:  # After an interrupt, a late reply would answer the next request.
@@ -97,43 +96,33 @@ def _ask(source: Source) -> tuple[bool, bytes]:
 
 def parse(source: Source) -> bytes:
     """Returns the serialised `HloModuleProto` of HLO or StableHLO text."""
-    try:
-        parsed, payload = _ask(source)
-    except _Aborted as aborted:
-        if not (reason := str(aborted)):
-            raise HloError(
-                "XLA's parser crashed on this module; "
-                "look for extreme nesting, a huge constant or a malformed shape"
-            ) from None
-        raise HloError(f"XLA rejects this module: {reason}", _line_of_abort(source)) from None
-    if not parsed:
-        raise _syntax_error(payload.decode(errors="replace"), source)
-    return payload
-
-
-def _line_of_abort(source: Source) -> int | None:
-    """The HLO parser makes one pass, so the shortest prefix that aborts it ends at the fault."""
+    parsed, payload = _ask(source)
+    if parsed:
+        return payload
+    message = payload.decode(errors="replace")
+    found = (_MLIR_DIAGNOSTIC if source.is_stablehlo else _HLO_DIAGNOSTIC).findall(message)
+    if found:
+        # The HLO parser first says that it tried two readings of an operand, then why each failed.
+        line, cause = next((d for d in found if not d[1].startswith("cannot parse as")), found[0])
+        raise _error_at(source, int(line or 0), cause)
     if source.is_stablehlo:
-        return None
+        raise HloError(message)
+    cause = "invalid syntax" if _BARE_SYNTAX_ERROR.search(message) else message
+    raise _error_at(source, _line_of_failure(source, payload), cause)
+
+
+def _line_of_failure(source: Source, failure: bytes) -> int:
+    """Places a failure that came without a line. The HLO parser makes one pass, so the shortest
+    prefix that fails in the same way ends at the fault."""
     lines = source.text.split("\n")
 
-    def aborts(count: int) -> bool:
-        try:
-            _ask(Source("\n".join(lines[:count]), is_stablehlo=False))
-        except _Aborted:
-            return True
-        return False
+    def fails_alike(count: int) -> bool:
+        return _ask(Source("\n".join(lines[:count]), is_stablehlo=False)) == (False, failure)
 
-    return bisect.bisect_left(range(len(lines)), True, lo=1, key=aborts)
+    return bisect.bisect_left(range(len(lines)), True, lo=1, key=fails_alike)
 
 
-def _syntax_error(message: str, source: Source) -> HloError:
-    found = (_MLIR_DIAGNOSTIC if source.is_stablehlo else _HLO_DIAGNOSTIC).findall(message)
-    if not found:
-        return HloError(message)
-    # The HLO parser first says that it tried two readings of an operand, then why each failed.
-    number, cause = next((d for d in found if not d[1].startswith("cannot parse as")), found[0])
-    line = int(number or 0)
+def _error_at(source: Source, line: int, cause: str) -> HloError:
     lines = source.text.rstrip().split("\n")
     if line == 0:
         return HloError(cause)

@@ -64,7 +64,7 @@ class HloProgram:
                 lax.convert_element_type(x, spec.dtype)
                 for x, spec in zip(args, self.arg_specs, strict=True)
             ]
-            result = evaluate(self._module.entry, *self._tree.unflatten(arrays))
+            result = evaluate(self._module.entry, *jax.tree.unflatten(self._tree, arrays))
             return jax.tree.map(jnp.asarray, result)  # A NumPy constant would be narrowed outside.
 
     def _check(self, args: tuple[Value, ...]) -> None:

@@ -71,7 +71,7 @@ def _halves(instruction: Instruction, operands: Sequence[Value]) -> tuple[Value,
     arrays = [
         x if x.dtype == init.dtype else lax.convert_element_type(x, init.dtype) for x, init in pairs
     ]
-    return tree.unflatten(arrays), tree.unflatten(operands[half:])
+    return jax.tree.unflatten(tree, arrays), jax.tree.unflatten(tree, operands[half:])
 
 
 def _on_pytrees(body: Body) -> Body:

@@ -28,7 +28,7 @@ def _sort(instruction: Instruction, is_less: Callable[..., Value], *operands: Va
         interleaved = [x for pair in zip(these, those, strict=True) for x in pair]
         return jnp.vectorize(is_less)(*interleaved)
 
-    def exchange(arrays: Value, mask: Value) -> tuple[Value, None]:
+    def exchange(arrays: list[Value], mask: Value) -> tuple[list[Value], None]:
         partner = position ^ mask
         others = [jnp.take_along_axis(x, partner, axis, mode="clip") for x in arrays]
         (*mine, my_origin), (*theirs, their_origin) = arrays, others
@@ -37,10 +37,10 @@ def _sort(instruction: Instruction, is_less: Callable[..., Value], *operands: Va
         keep = (i_lead == (position < partner)) | (partner >= length)
         return [lax.select(keep, x, other) for x, other in zip(arrays, others, strict=True)], None
 
-    results = list(operands)
+    arrays = [*operands, position]  # Where each element began breaks ties.
     if masks:
-        (*results, _), _ = lax.scan(exchange, [*operands, position], np.array(masks, np.int32))
-    return jax.tree.structure(instruction.type).unflatten(results)
+        arrays, _ = lax.scan(exchange, arrays, np.array(masks, np.int32))
+    return jax.tree.unflatten(jax.tree.structure(instruction.type), arrays[:-1])
 
 
 def _top_k(instruction: Instruction, x: Value) -> Value:
@@ -50,6 +50,12 @@ def _top_k(instruction: Instruction, x: Value) -> Value:
         ~(total_order_key(x) if is_float(x.dtype) else x), instruction.attributes.k
     )
     return jnp.take_along_axis(x, indices, axis=-1), indices
+
+
+def top_k_call(instruction: Instruction, x: Value) -> Value:
+    """The `TopK` custom call, which gives k only in its result type."""
+    values, _ = jax.tree.leaves(instruction.type)
+    return tuple(lax.top_k(x, values.shape[-1]))
 
 
 RULES: dict[str, Callable[..., Value]] = {"sort": _sort, "topk": _top_k}

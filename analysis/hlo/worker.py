@@ -33,7 +33,7 @@ def read_frame(stream: IO[bytes]) -> tuple[bool, bytes] | None:
 
 
 def _serve() -> None:
-    from jaxlib import _hlo, _jax
+    from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
     with contextlib.suppress(ImportError):  # Windows has no `resource`, and no core dumps.
         import resource
