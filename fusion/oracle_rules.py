@@ -244,8 +244,7 @@ def _apply_with_jax(eqn: core.JaxprEqn, xs: Sequence[Any]) -> Any:
                 x.astype(t.dtype) if isinstance(x, np.ndarray) else x
                 for x, t in zip(xs, types, strict=True)
             ]
-            single = core.Jaxpr([], *_distinct_operands(eqn), eqn.effects)
-            results = core.jaxpr_as_fun(core.ClosedJaxpr(single, []))(*xs)
+            results = core.jaxpr_as_fun(_alone(eqn))(*xs)
             return results if eqn.primitive.multiple_results else results[0]
         with jax.enable_x64(True):
             if name in _SCATTERS:
@@ -255,9 +254,11 @@ def _apply_with_jax(eqn: core.JaxprEqn, xs: Sequence[Any]) -> Any:
             return eqn.primitive.bind(*map(jnp.asarray, xs), **params)
 
 
-def _distinct_operands(eqn: core.JaxprEqn) -> tuple[list, list, list]:
+def _alone(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
     operands: list[Any] = [core.Var(v.aval) for v in eqn.invars]
-    return operands, eqn.outvars, [eqn.replace(invars=operands)]
+    origin = core.DebugInfo("oracle", eqn.primitive.name, None, None)
+    body = [eqn.replace(invars=operands)]
+    return core.ClosedJaxpr(core.Jaxpr([], operands, eqn.outvars, body, eqn.effects, origin), [])
 
 
 def _needs_its_own_types(eqn: core.JaxprEqn) -> bool:

@@ -105,6 +105,8 @@ class Builder(Choices):
         #: Offsets and the widths of pieces are multiples of this, where the extent allows.
         self.grain = self.pick((64, 8, 16, 32)) if self.aligned else 1
         self.rng = np.random.default_rng(self.between(0, 2**16))
+        #: Whether NaN may reach a product.
+        self.nans = True
         self.features: set[str] = set()
         self._inputs: dict[Value, np.ndarray] = {}
         self._lines: list[str] = []
@@ -164,7 +166,7 @@ class Builder(Choices):
 
     def input(self, shape: Shape, dtype: str, scale: float = 1.0) -> Value:
         data = self.data(shape, dtype, scale)
-        if dtype in FLOATS and data.size > 64 and self.chance(1):
+        if self.nans and dtype in FLOATS and data.size > 64 and self.chance(1):
             data.flat[self.between(0, data.size - 1)] = np.nan
             self.features.add("nan")
         return self.given(data, dtype)

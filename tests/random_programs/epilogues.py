@@ -172,6 +172,8 @@ def several_outputs(b: Builder, y: Value) -> list[Value]:
 def _reduced_axis(b: Builder, y: Value) -> tuple[Value, int]:
     """`y` and an axis of it, which may be a part of one of the product's."""
     axis, extent = _axis(b, y)
+    if extent == 1 and b.chance(80):
+        axis, extent = y.shape.index(max(y.shape)), max(y.shape)
     if count := b.chance(25) and b.divisor(extent):
         b.features.add("part_of_axis")
         y = b.let(f"{{0}}.reshape({replaced(y.shape, axis, count, extent // count)})", y)

@@ -58,7 +58,7 @@ def side_input(b: Builder, shape: Shape, dtype: str) -> Value:
 def gather_along(b: Builder, table: Value, axis: int, shape: Shape) -> Value:
     """Replaces an axis of `table` by `shape`, with indices that need not be in range."""
     template = b.pick(GATHERS)
-    if table.dtype in FLOATS and b.chance(4):
+    if b.nans and table.dtype in FLOATS and b.chance(4):
         template = "jnp.take({0}, {1}, axis=AXIS)"  # Fills with NaN.
     template = template.replace("<{1}>", subscript(axis, "{1}")).replace("AXIS", str(axis))
     return b.let(template, table, b.indices(shape, table.shape[axis], hostile=b.chance(70)))

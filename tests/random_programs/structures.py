@@ -4,8 +4,6 @@ import dataclasses
 import math
 import random
 
-import numpy as np
-
 from tests.random_programs import elementwise
 from tests.random_programs.builder import Builder, Program, Shape, Value, slots
 from tests.random_programs.choices import Choose
@@ -20,7 +18,10 @@ def program(seed: int, *, exact: bool | None = None, aligned: bool | None = None
 
 def generate(choose: Choose, *, exact: bool | None = None, aligned: bool | None = None) -> Program:
     b = Builder(choose, exact=exact, aligned=aligned)
-    outputs = b.one_of([b.weighted(STRUCTURES)])
+    structure = b.weighted(STRUCTURES)
+    # A ragged product that is left to XLA spreads one group's NaN over the others.
+    b.nans = structure not in (ragged_rows, ragged_gradient, ragged_general)
+    outputs = b.one_of([structure])
     assert outputs is not None
     return b.finish(outputs)
 
@@ -216,10 +217,11 @@ def block_scaled(b: Builder) -> list[Value]:
 
 def _group_sizes(b: Builder, groups: int, rows: int) -> Value:
     """Sizes of which some are zero. They may leave rows over, or claim more than there are."""
-    cover = b.weighted({"all": 4, "fewer": 2, "more": 1})
-    total = {"all": rows, "fewer": b.between(0, rows), "more": rows + 9}[cover]
+    cover = b.weighted({"all": 16, "fewer": 9, "more": 4, "none": 1})
+    total = {"all": rows, "fewer": b.between(0, rows), "more": rows + 9, "none": 0}[cover]
     shares = b.rng.random(groups) * (b.rng.random(groups) < 0.7)
-    sizes = b.rng.multinomial(total, shares / shares.sum()) if shares.any() else np.zeros(groups)
+    shares[b.between(0, groups - 1)] += 0.1
+    sizes = b.rng.multinomial(total, shares / shares.sum())
     b.features.update(
         {"empty_group"} if (sizes == 0).any() else (), {"spare_rows"} if sizes.sum() < rows else ()
     )

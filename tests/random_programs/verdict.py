@@ -12,7 +12,12 @@ from tests.random_programs.builder import Program
 
 def compile_strictly(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, but XLA keeps every narrowing cast, so that a dropped one is a kernel's fault."""
-    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
+    options: dict[str, Any] = {
+        "xla_allow_excess_precision": False,
+        # With these fusions, the CPU back end of JAX 0.11.2 cannot run some bf16 products.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+    return jax.jit(fn, compiler_options=options)
 
 
 def verify(program: Program, result: Any, *, tf32: bool = False, expected: Any = None) -> None:
