@@ -1,6 +1,7 @@
 """A seeded slice of the random programs. `python -m tests.fuzz` runs any number of them."""
 
 import os
+import signal
 from unittest import mock
 
 import numpy as np
@@ -98,16 +99,20 @@ def test_half_of_the_seeds_take_the_best_tiling():
     assert set(picks[1::2]) == set("abcd")
 
 
-def test_the_runner_reports_a_dead_worker_and_replaces_it(monkeypatch, capsys):
+def test_the_runner_reports_and_replaces_dead_and_hung_workers(monkeypatch, capsys):
     class Mortal(fuzz.Worker):
         def give(self, seed):
             super().give(seed)
             if seed == 0:
                 self.process.kill()
+            if seed == 1:
+                os.kill(self.process.pid, signal.SIGSTOP)
+                self.deadline = 0
 
     monkeypatch.setattr(fuzz, "Worker", Mortal)
     with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):
-        assert fuzz.main(["--count", "2", "--backend", "xla"]) == 1
+        assert fuzz.main(["--count", "3", "--backend", "xla"]) == 1
     printed = capsys.readouterr().out
     assert "crash: seeds 0" in printed
+    assert "hang: seeds 1" in printed
     assert "xla: 1 programs, 0 failed" in printed

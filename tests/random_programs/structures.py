@@ -26,6 +26,9 @@ def generate(choose: Choose, *, exact: bool | None = None, aligned: bool | None 
     return b.finish(outputs)
 
 
+_ALGORITHM = ", precision='BF16_BF16_F32'"
+
+
 @dataclasses.dataclass(frozen=True)
 class Types:
     """A product's operand types, and the keyword arguments that say how it is computed."""
@@ -33,6 +36,10 @@ class Types:
     lhs: str
     rhs: str
     options: str
+
+    def contracting(self, k: int) -> "Types":
+        """XLA's CPU back end cannot apply a bf16 algorithm to a product that sums nothing."""
+        return self if k > 1 else Types(self.lhs, self.rhs, self.options.replace(_ALGORITHM, ""))
 
 
 def _types(b: Builder, *, plain: bool = False) -> Types:
@@ -53,7 +60,7 @@ def _types(b: Builder, *, plain: bool = False) -> Types:
         return Types(kind, kind, f", precision={precision!r}" if precision else "")
     options = {"": 6, ", preferred_element_type=f32": 4}
     if kind == "bf16" and not plain:
-        options[", precision='BF16_BF16_F32', preferred_element_type=f32"] = 1
+        options[f"{_ALGORITHM}, preferred_element_type=f32"] = 1
     return Types(kind, kind, b.weighted(options))
 
 
@@ -91,6 +98,7 @@ def _rows(b: Builder) -> int:
 def _matmul(b: Builder, x: Value, n: int, types: Types) -> Value:
     """`x @ w`, for a new weight stored either way round."""
     k, transposed = x.shape[-1], b.chance(30)
+    types = types.contracting(k)
     w = _weight(b, (n, k) if transposed else (k, n), types, k)
     numbers = ((x.rank - 1,), (int(transposed),)), ((), ())
     if not (transposed or types.options) and types.lhs == types.rhs:
@@ -124,7 +132,7 @@ def general_product(b: Builder) -> list[Value]:
     lhs_shape, lhs_k, lhs_batch = layout(batch=batch, m=m, k=k)
     rhs_shape, rhs_k, rhs_batch = layout(batch=batch, k=k, n=n)
     x, w = _activation(b, lhs_shape, types), _weight(b, rhs_shape, types, math.prod(k))
-    numbers = (lhs_k, rhs_k), (lhs_batch, rhs_batch)
+    numbers, types = ((lhs_k, rhs_k), (lhs_batch, rhs_batch)), types.contracting(math.prod(k))
     return epilogue(b, b.let(f"lax.dot_general({{0}}, {{1}}, {numbers}{types.options})", x, w))
 
 
