@@ -1,13 +1,14 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
 from jax._src import checkify as _checkify
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 
 
 def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array]) -> None:
@@ -35,3 +36,41 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
         lax.pcast(array, tuple(every - own), to="varying")
         for array, own in zip(arrays, varying, strict=True)
     ]
+
+
+def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+    """The jaxpr of `fn` on abstract values, in the primitives that JAX finally lowers."""
+    jaxpr = jax.make_jaxpr(fn)(*avals)
+    if jaxpr.is_high:
+        # `Traced.lojax` is the only way to expand high-level primitives, and is undocumented.
+        return jax.jit(jaxpr_as_fun(jaxpr)).trace(*avals).lojax.jaxpr
+    return jaxpr
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether an inner `jit` asks for no shardings or layouts. The marker's class is private."""
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    return not any(isinstance(s, jax.sharding.Sharding) for s in shardings) and not any(layouts)
+
+
+def is_library(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr is that of one of JAX's own functions, which only its debug text tells."""
+    return jax.__path__[0] in jaxpr.debug_info.func_src_info
+
+
+def mesh_axes(aval: Any) -> tuple[tuple[str, ...], ...]:
+    """For each axis of an array, the axes of an explicit mesh that it is sharded over."""
+    spec = aval.sharding.spec.partitions if hasattr(aval, "sharding") else ()
+    named = tuple(() if s is None else s if isinstance(s, tuple) else (s,) for s in spec)
+    return named + ((),) * (len(getattr(aval, "shape", ())) - len(named))
+
+
+def shard_shape(aval: Any) -> tuple[int, ...]:
+    """The shape of the part of an array that one device holds."""
+    shape = getattr(aval, "shape", ())
+    if not hasattr(aval, "sharding") or aval.sharding.mesh.empty:
+        return shape
+    devices = aval.sharding.mesh.shape
+    parts = (math.prod(devices[name] for name in names) for names in mesh_axes(aval))
+    return tuple(size // count for size, count in zip(shape, parts, strict=True))

@@ -3,8 +3,11 @@
 from fusion import _shadowing  # noqa: F401  # Must run before anything imports `analysis`.
 
 # isort: split
+from fusion.api import fuse
+from fusion.options import KernelBuildWarning, NotFusedError
 from fusion.partitions import as_nested, combine, partition
 from fusion.ragged import Ragged
+from fusion.report import Report, explain
 from fusion.splits import (
     dsplit,
     hsplit,
@@ -16,10 +19,15 @@ from fusion.splits import (
 )
 
 __all__ = [
+    "KernelBuildWarning",
+    "NotFusedError",
     "Ragged",
+    "Report",
     "as_nested",
     "combine",
     "dsplit",
+    "explain",
+    "fuse",
     "hsplit",
     "partition",
     "split",

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from fusion.compat import slice_in_dim
+from fusion import targets
 from pallas_kernels import device
 from pallas_kernels.triton import launch, split_copy
 
@@ -57,26 +58,17 @@ _lower_to_slices = mlir.lower_fun(_slices, multiple_results=True)
 
 
 def _lower_to_kernel(ctx: mlir.LoweringRuleContext, x: Any, *, axis: int, ranges: Ranges) -> Any:
-    first = jax.devices()[0]
-    gpu = device.describe(first) if first.platform == "gpu" else device.H100
+    gpu = targets.present() or device.H100
     aval: Any = ctx.avals_in[0]
     if not (
         launch.available()
         and gpu.capability >= device.A100.capability
         and split_copy.supports(aval.dtype, ranges)
-        and _is_per_device(ctx.module_context.axis_context)
+        and targets.is_per_device(ctx.module_context.axis_context)
     ):
         return _lower_to_slices(ctx, x, axis=axis, ranges=ranges)
     kernel = partial(split_copy.split_copy, axis=axis, ranges=ranges, capability=gpu.capability)
     return mlir.lower_fun(kernel, multiple_results=True)(ctx, x)
-
-
-def _is_per_device(context: Any) -> bool:
-    """Whether XLA will not partition the code. It would gather a kernel's operand whole."""
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape
-        return all(axis in context.manual_axes or size == 1 for axis, size in sizes.items())
-    return context.num_devices == 1
 
 
 def _split_primitive(name: str) -> Primitive:

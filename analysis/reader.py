@@ -1,0 +1,54 @@
+"""Reads one element of a value as an expression, by following its definition upstream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+
+import numpy as np
+
+from analysis import elementwise, movement
+from analysis.graph import Op, Value
+from analysis.guard import ALWAYS
+from analysis.index import ZERO, flatten
+from analysis.movement import Coordinates
+from analysis.nodes import Apply, Load, Node, constant, convert
+
+
+def operand_coordinates(value: Value, at: Coordinates) -> Coordinates:
+    """Elementwise primitives broadcast scalars, and axes of size 1."""
+    return tuple(ZERO if size == 1 else c for c, size in zip(at, value.shape, strict=False))
+
+
+def apply(op: Op, args: Sequence[Node]) -> Node:
+    """The elementwise operation `op` on one element of each operand."""
+    if op.name in elementwise.IDENTITIES:
+        return args[0]
+    if op.name == "convert_element_type":
+        return convert(args[0], op.output.dtype)
+    if op.name in elementwise.CASTS:
+        return Apply(op.output.dtype, elementwise.CASTS[op.name], tuple(args), ())
+    params = tuple(int(op.params[name]) for name in elementwise.TABLE[op.name].params)
+    return Apply(op.output.dtype, op.name, tuple(args), params)
+
+
+class Reader:
+    """Looks through the operations in `absorb`. Any other value is loaded, as array `number(v)`."""
+
+    def __init__(self, absorb: Container[Op], number: Callable[[Value], int]) -> None:
+        self._absorb, self._number = absorb, number
+        self._read: dict[tuple[Value, Coordinates], Node] = {}
+
+    def __call__(self, value: Value, at: Coordinates) -> Node:
+        if (value, at) not in self._read:
+            self._read[value, at] = self._define(value, at)
+        return self._read[value, at]
+
+    def _define(self, value: Value, at: Coordinates) -> Node:
+        op = value.op
+        if value.scalar is not None:
+            return constant(np.asarray(value.scalar).astype(value.dtype), value.dtype)
+        if op is None or op not in self._absorb:
+            return Load(value.dtype, self._number(value), flatten(at, value.shape), ALWAYS)
+        if op.name in movement.PULL:
+            return movement.PULL[op.name](op, at, self)
+        return apply(op, [self(v, operand_coordinates(v, at)) for v in op.inputs])

@@ -1,0 +1,83 @@
+"""A model of the time that XLA takes for what a fusion would do."""
+
+from __future__ import annotations
+
+import math
+
+from analysis import dtypes, pointers
+from analysis.gemm import GemmFusion
+from analysis.grow import Growth
+from analysis.nodes import Accumulator, Apply, Load, Node, unwidened
+from analysis.terms import find
+from pallas_kernels import timing
+from pallas_kernels.device import Device
+
+
+def _is_matrix(fusion: GemmFusion, address: object, names: tuple[str, ...]) -> bool:
+    """Whether a map is one that a library's product takes: one stride along each axis."""
+    extents = {**fusion.extents, "k": fusion.k}
+    found = [pointers.fragments(address, name, extents[name]) for name in names]  # type: ignore[arg-type]
+    return all(parts is not None and len(parts) < 2 and all(p.stride > 0 for p in parts) for parts in found)
+
+
+def _operand_bytes(growth: Growth, side: int) -> float:
+    fusion, array = growth.fusion, growth.operands[side]
+    nodes = fusion.operands(("lhs", "rhs")[side])
+    loads = [x for x in map(unwidened, nodes) if isinstance(x, Load)]
+    if len(loads) == len(nodes):
+        # XLA's own kernels widen an operand as they read it.
+        sources = sum(fusion.inputs[number].size for number in {load.array for load in loads})
+        names = ("b", "mn"[side], "k")
+        plain = len(fusion.loops) == 1 and (len(nodes) > 1 or _is_matrix(fusion, loads[0].address, names))
+        if sources == array.size and plain:
+            return 0
+    return (fusion.bytes_read(nodes) + array.nbytes) / growth.users[side]
+
+
+def _is_bare(node: Node) -> bool:
+    return all(x.op in ("stored", "product", "convert") for x in find(node, Apply)) and bool(find(node, Accumulator))
+
+
+def _epilogue_bytes(growth: Growth) -> float:
+    fusion = growth.fusion
+    writes = [write for result in fusion.results for write in result.writes]
+    if len(writes) == len(fusion.results) == growth.product.shape[0] and not fusion.results[0].reduction:
+        whole = sum(result.array.size for result in fusion.results) == growth.product.size
+        if whole and all(_is_bare(w.value) and _is_matrix(fusion, w.address, ("m", "n")) for w in writes):
+            return 0
+    # A product that is also a result is written either way.
+    again = sum(r.array.nbytes for r in fusion.results if not r.reduction and all(_is_bare(w.value) for w in r.writes))
+    return max(growth.product.nbytes + timing.result_bytes(fusion) - 2 * again, 0)
+
+
+def passes(growth: Growth) -> dict[str, float]:
+    """For each part of a fusion, the bytes that XLA would move in a kernel of its own."""
+    sizes = {"lhs": _operand_bytes(growth, 0), "rhs": _operand_bytes(growth, 1), "epilogue": _epilogue_bytes(growth)}
+    return {part: size for part, size in sizes.items() if size and part in growth.parts}
+
+
+def bytes_saved(growth: Growth) -> int:
+    """Traffic to memory that the fusion avoids."""
+    bare = sum(array.nbytes for array in (*growth.operands, growth.product))
+    return max(int(bare + sum(passes(growth).values()) - timing.least_bytes(growth.fusion)), 0)
+
+
+def alignment(growth: Growth) -> float:
+    """The widest access, in bytes, that all of a bare product's operands allow."""
+    rows = (array.shape[-1] * dtypes.bits(array.dtype) // 8 for array in (*growth.operands, growth.product) if array.shape)
+    return math.gcd(16, *rows)
+
+
+def product_seconds(growth: Growth, device: Device) -> float:
+    """The bare product. Erring on the fast side keeps doubtful cases with XLA."""
+    fusion = growth.fusion
+    slowdown = 14.0 if fusion.exact else fusion.operand_type.itemsize / 2
+    if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
+        slowdown = 2
+    slowdown *= {16: 1, 8: 1.6, 4: 2}.get(int(alignment(growth)), 3.5) if not fusion.exact else 1
+    size = float(sum(array.nbytes for array in (*growth.operands, growth.product)))
+    if fusion.partition:  # It masks a copy of the rows for each component, and multiplies them all.
+        slowdown *= fusion.partition.groups
+        size += 2 * fusion.partition.groups * growth.operands[0].nbytes
+    compute = fusion.flops * slowdown / device.flops
+    return 2.6e-6 + timing.overlapped(compute, size / device.bandwidth)

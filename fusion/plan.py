@@ -1,0 +1,49 @@
+"""The plan for one jaxpr. `fuse` runs it and `explain` shows it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from jax.extend import core
+
+from analysis import idioms
+from analysis.driver import Fused, fuse_products
+from analysis.graph import Graph, transparent_body
+from analysis.grow import Growth
+from analysis.reasons import Reason
+from fusion import planning
+from fusion.options import Options
+from fusion.planning import Choice
+from fusion.targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A graph with its fusions in place. Bodies of loops and branches have plans of their own."""
+
+    graph: Graph
+    fused: list[Fused[Choice]]
+    declined: list[Reason]
+
+
+def make_plan(
+    jaxpr: core.Jaxpr, options: Options, target: Target, decisions: dict[Hashable, Any] | None = None
+) -> Plan:
+    def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+        if eqn.primitive.name == "fuse":  # One with other options keeps them.
+            return eqn.params["call_jaxpr"] if eqn.params["options"] == options else None
+        return transparent_body(eqn)
+
+    def refuse(grow: Any) -> tuple[Growth, Choice]:
+        assert target.refusal is not None
+        raise target.refusal
+
+    graph = Graph(jaxpr, inline)
+    if target.refusal:
+        return Plan(graph, *fuse_products(graph, refuse, {}))
+    idioms.restate(graph)
+    choose = functools.partial(planning.choose, options=options, device=target.device)
+    return Plan(graph, *fuse_products(graph, choose, {} if decisions is None else decisions))

@@ -1,0 +1,203 @@
+"""`explain`, and the report that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from analysis import summary
+from analysis.driver import Fused
+from analysis.gemm import Array
+from analysis.reasons import Reason
+from analysis.summary import Access, Fusion
+from fusion import baseline, targets
+from fusion.lowering import kernel_name
+from fusion.options import Options
+from fusion.plan import make_plan
+from fusion.planning import Choice
+from pallas_kernels import backends
+from pallas_kernels.config import Config
+from pallas_kernels.device import H100, Device
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedFusion(Fusion):
+    """A fusion, and the kernel that runs it.
+
+    Attributes:
+        name: the kernel's name in profiles.
+        seconds, xla_seconds: what the cost model expects of the kernel, and of XLA alone.
+        note: why the back end is not the one that was asked for.
+    """
+
+    name: str
+    config: Config
+    device: Device
+    bytes_saved: int
+    seconds: float
+    xla_seconds: float
+    note: str
+
+    @property
+    def backend(self) -> str:
+        return self.config.backend
+
+    def emit(self) -> str:
+        """The kernel as text."""
+        return backends.build(self.gemm, self.config, self.device, self.name).source
+
+    def advance(self, access: Access) -> str | None:
+        return str(access.advance(self.config.block_k)) if "k" in access.extents else None
+
+    def to_dict(self) -> dict[str, Any]:
+        gemm = self.gemm
+        return {
+            **{name: getattr(self, name) for name in ("name", "product", "source", "scope", "backend", "note")},
+            "extents": {"b": gemm.b, "m": gemm.m, "n": gemm.n, "k": gemm.k},
+            "config": dataclasses.asdict(self.config),
+            "absorbed": list(self.absorbed),
+            "bytes_saved": self.bytes_saved,
+            "expected_seconds": {"kernel": self.seconds, "xla": self.xla_seconds},
+            "accesses": [
+                {
+                    "role": access.role,
+                    "array": str(access.array),
+                    "argument": access.argument,
+                    "address": str(access.address),
+                    "strides": {
+                        axis: parts and [dataclasses.asdict(part) for part in parts]
+                        for axis, parts in access.strides.items()
+                    },
+                    "advance": self.advance(access),
+                }
+                for access in self.accesses
+            ],
+            "stops": [dataclasses.asdict(stop) for stop in self.stops],
+        }
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.product} at {self.source}",
+            f"  back end  {self.backend} ({self.config})" + (f", as {self.note}" if self.note else ""),
+            f"  absorbed  {', '.join(self.absorbed)}",
+            f"  saves     {spell_bytes(self.bytes_saved)}",
+        ]
+        for access in self.accesses:
+            advance = self.advance(access)
+            moves = f"; advance: {advance}" if advance else ""
+            lines.append(f"  {access.role:<9} {_name(access.array, access.argument)}: {spell_strides(access)}{moves}")
+        return "\n".join(lines + [f"  outside   {stop}" for stop in self.stops])
+
+
+def _name(array: Array, argument: int | None) -> str:
+    return str(array) if argument is None else f"argument {argument} {array}"
+
+
+def spell_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} GiB"
+
+
+def spell_strides(access: Access) -> str:
+    """Such as `strides k (128x0, 4x96), n 1`: each factor's count and stride, minor first."""
+    if None in access.strides.values():
+        return f"address {access.address}"
+
+    def spell(parts: Any) -> str:
+        return str(parts[0].stride) if len(parts) == 1 else f"({', '.join(f'{p.count}x{p.stride}' for p in parts)})"
+
+    return "strides " + (", ".join(f"{axis} {spell(parts)}" for axis, parts in access.strides.items()) or "none")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What `fuse` does with each matrix product. `assumed` says that no GPU was there to plan for."""
+
+    fusions: tuple[PlannedFusion, ...]
+    declined: tuple[Reason, ...]
+    device: Device
+    assumed: bool
+
+    @property
+    def headline(self) -> str:
+        gpu = f"{self.device.name}{' (assumed: no GPU is present)' if self.assumed else ''}"
+        if not self.fusions and not self.declined:
+            return f"No matrix product to fuse. Planned for {gpu}."
+        return f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {gpu}."
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types."""
+        return {
+            "device": self.device.name,
+            "assumed_device": self.assumed,
+            "fusions": [fusion.to_dict() for fusion in self.fusions],
+            "declined": [dataclasses.asdict(reason) for reason in self.declined],
+        }
+
+    def __str__(self) -> str:
+        left = (f"Left to XLA: {reason}" for reason in self.declined)
+        return "\n\n".join([self.headline, *map(str, self.fusions), *left])
+
+
+def _planned(fused: Fused[Choice], arguments: Any) -> PlannedFusion:
+    decision, choice = fused.decision, fused.decision.choice
+    return PlannedFusion(
+        **summary.describe(fused, arguments),
+        name=kernel_name(decision),
+        config=choice.config,
+        device=choice.device,
+        bytes_saved=baseline.bytes_saved(decision.growth),
+        seconds=choice.seconds,
+        xla_seconds=choice.xla_seconds,
+        note=choice.note,
+    )
+
+
+def _is_spread(leaf: Any) -> bool:
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    return getattr(sharding, "num_devices", 1) > 1
+
+
+def explain(fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None) -> Report:
+    """The plan that `fuse(fn, backend=backend)` runs on `args`. It needs no GPU.
+
+    Args:
+        args: arrays or `jax.ShapeDtypeStruct`s, in any pytrees. An HLO program needs none.
+        device: a GPU from `jax.devices()`, "h100" or "a100". By default this process's, or an H100.
+    """
+    gpu = targets.present() if device is None else targets.named(device)
+    top = summary.trace(fn, args or getattr(fn, "arg_specs", ()))
+    spread = any(map(_is_spread, jax.tree.leaves(args))) and not targets.is_explicit(top.in_avals)
+    fusions: list[PlannedFusion] = []
+    declined: list[Reason] = []
+    decisions: dict[Options, dict[Hashable, Any]] = {}
+
+    def visit(jaxpr: core.Jaxpr, options: Options, partitioned: bool) -> Iterator[Any]:
+        target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
+        plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}))
+        fusions.extend(_planned(fused, plan.graph.inputs if jaxpr is top else ()) for fused in plan.fused)
+        declined.extend(plan.declined)
+        for op in plan.graph.ops:
+            if op.name == "fuse":
+                yield op.params["call_jaxpr"], op.params["options"], partitioned
+            for body in summary.bodies(op.primitive, op.params):
+                yield body, options, _is_partitioned(op, body) if op.name == "shard_map" else partitioned
+
+    pending = [(top, Options(backend), spread)]
+    for task in pending:
+        pending += visit(*task)
+    return Report(tuple(fusions), tuple(declined), gpu or H100, gpu is None)
+
+
+def _is_partitioned(shard_map: Any, body: core.Jaxpr) -> bool:
+    """Whether a `shard_map` leaves some mesh axis to XLA."""
+    sizes = shard_map.params["mesh"].shape
+    manual = {axis for aval in body.in_avals for axis in aval.sharding.mesh.manual_axes}
+    return any(size > 1 and axis not in manual for axis, size in sizes.items())

@@ -1,0 +1,80 @@
+"""The two emitters behind one face: ranked configs for a fusion, and the kernel for a config."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from analysis import dtypes
+from analysis.gemm import GemmFusion
+from analysis.reasons import Refusal
+from pallas_kernels.config import Config, MosaicConfig, TritonConfig
+from pallas_kernels.device import Device
+from pallas_kernels.mosaic import costs as mosaic_costs
+from pallas_kernels.mosaic.kernel import MosaicKernel
+from pallas_kernels.program import oriented
+from pallas_kernels.triton import costs as triton_costs
+from pallas_kernels.triton.kernel import TritonKernel
+from pallas_kernels.work import Work
+
+type Kernel = MosaicKernel | TritonKernel
+
+
+@functools.lru_cache(maxsize=256)
+def build(fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False) -> Kernel:
+    """The kernel, which is a function of the fusion's inputs. Raises `Refusal` if it cannot exist."""
+    if isinstance(config, MosaicConfig):
+        return MosaicKernel(fusion, config, device, name, interpret)
+    assert isinstance(config, TritonConfig)
+    return TritonKernel(fusion, config, device, name, interpret)
+
+
+def check(backend: str, fusion: GemmFusion, device: Device) -> None:
+    """Raises `Refusal` if a back end cannot run `fusion` on `device` under any config."""
+    has = f"{device.name} has compute capability {device.capability / 10}"
+    if device.capability < 80:
+        raise Refusal(f"kernels need Ampere or later, and {has}")
+    used = {array.dtype for array in fusion.inputs} | {fusion.operand_type}
+    if device.capability < 89 and (dtypes.E4M3 in used or fusion.operand_type in dtypes.FP8):
+        kind = dtypes.E4M3 if dtypes.E4M3 in used else fusion.operand_type
+        raise Refusal(f"{kind} needs compute capability 8.9, and {has}", "store the weights as int8")
+    if backend == "mosaic" and device.capability != 90:
+        raise Refusal(f"Mosaic kernels are for Hopper, and {has}")
+    if backend == "mosaic" and fusion.exact:
+        raise Refusal("Hopper's tensor cores have no full f32 product")
+
+
+def estimates(backend: str, fusion: GemmFusion, device: Device) -> Iterator[tuple[Config, float]]:
+    """Configs that are likely to build, each with its expected seconds."""
+    if backend == "triton":
+        for base in triton_costs.families(fusion):
+            work = triton_costs.work(oriented(fusion, base))
+            for tiling in triton_costs.configs(fusion, base, device):
+                yield tiling, triton_costs.seconds(fusion, tiling, work, device)
+        return
+    for family in mosaic_costs.families(fusion):
+        with contextlib.suppress(Refusal):
+            work = _mosaic_work(fusion, family, device)
+            for config in mosaic_costs.configs(fusion, family, device):
+                yield config, mosaic_costs.seconds(fusion, config, work, device)
+
+
+def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
+    """Seconds to add to an estimate, as a tile's size can change how it is loaded.
+
+    Raises `Refusal` if the kernel cannot exist.
+    """
+    if not isinstance(config, MosaicConfig):
+        return 0
+    kind = (config.swap, config.repack)
+    family = next(f for f in mosaic_costs.families(fusion) if (f.swap, f.repack) == kind)
+    actual, assumed = (
+        mosaic_costs.seconds(fusion, config, _mosaic_work(fusion, c, device), device) for c in (config, family)
+    )
+    return actual - assumed
+
+
+@functools.lru_cache(maxsize=64)
+def _mosaic_work(fusion: GemmFusion, config: MosaicConfig, device: Device) -> Work:
+    return mosaic_costs.work(MosaicKernel(fusion, config, device, "probe", False).plan)

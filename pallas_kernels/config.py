@@ -1,0 +1,61 @@
+"""The knobs of a kernel. None of them changes what it computes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import ClassVar
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What both emitters share.
+
+    Attributes:
+        block_m, block_n, block_k: the tile of one accumulator, and the k taken in one step.
+        stages: steps whose operands are in flight at once.
+        split_k: blocks that share the k of one tile. Their partial sums are added in order.
+        band: tiles along m that are taken together before moving along n, for reuse in L2.
+        swap: compute the transposed product, so that the right operand is on the left.
+    """
+
+    backend: ClassVar[str]
+
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    split_k: int = 1
+    band: int = 8
+    swap: bool = False
+
+    def __str__(self) -> str:
+        tile = f"{self.block_m}x{self.block_n}x{self.block_k}, {self.stages} stages"
+        others = (
+            field.name if value is True else f"{field.name}={value}"
+            for field in dataclasses.fields(self)[4:]
+            if (value := getattr(self, field.name)) != field.default
+        )
+        return ", ".join((tile, *others))
+
+
+@dataclasses.dataclass(frozen=True)
+class TritonConfig(Config):
+    backend: ClassVar[str] = "triton"
+
+    warps: int = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicConfig(Config):
+    """Two warpgroups compute. They share a tile by rows, or with `pingpong` take tiles in turn.
+
+    Attributes:
+        cluster: "m" or "n" pairs blocks along that axis; they load what they share once.
+        repack: XLA first pads the rows of operands that are not aligned to 16 bytes.
+    """
+
+    backend: ClassVar[str] = "mosaic"
+
+    pingpong: bool = False
+    cluster: str = ""
+    repack: bool = False

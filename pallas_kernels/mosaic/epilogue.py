@@ -1,0 +1,130 @@
+"""A consumer's epilogue: computes each output from the accumulators, and stores it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from analysis.guard import ALWAYS, NEVER, Guard
+from analysis.index import coordinate, substitute
+from analysis.terms import find
+from pallas_kernels.mosaic import fragments
+from pallas_kernels.mosaic.evaluate import Scope
+from pallas_kernels.mosaic.machine import Machine, Memory, Reg, static
+from pallas_kernels.mosaic.plan import Plan, global_loads
+from pallas_kernels.mosaic.tiles import Layout, contiguous
+from pallas_kernels.outputs import Reduce, Store
+from pallas_kernels.program import lanes_of
+
+_LINE = 128  # Bytes.
+_EARLY_REGISTERS = 32
+
+
+def has_lines(plan: Plan, store: Store) -> bool:
+    """Whether the rows of a tile are runs of whole lines in memory."""
+    size, columns = store.value.dtype.itemsize, plan.config.block_n
+    if plan.row_order != 16 or size == 1 or columns * size % _LINE:
+        return False
+    element = coordinate("element", 8)
+    address = substitute(store.address, {"j": coordinate("j", columns // 8) * 8 + element})
+    return "element" not in (address - element).names
+
+
+class Epilogue:
+    """Works on panels of 64 rows by up to 64 columns, so that few registers are live at once."""
+
+    def __init__(self, m: Machine, plan: Plan, top: Reg, rows: Sequence[Reg], staging: Reg, first_output: int) -> None:
+        self._plan, self._top, self._staging, self._first_output = plan, top, staging, first_output
+        columns = plan.config.block_n
+        whole = any(node.lane == "j" for node in find(plan.outputs.stores, Reduce))
+        self._width = columns if whole or columns % 64 else 64
+        panels = [(first, fragments.columns(m, first, self._width)) for first in range(0, columns, self._width)]
+        self._panels = [
+            (block, first, {"i": row, "j": lane, "along": ("j", columns)})
+            for (block, row), (first, lane) in itertools.product(enumerate(rows), panels)
+        ]
+
+    def load_early(self, scope: Scope) -> None:
+        """Starts the loads of rows and columns now, so that the main loop hides their latency."""
+        plan, budget = self._plan, _EARLY_REGISTERS
+        if plan.rows * plan.config.block_n * plan.fusion.products > 128 * 128:
+            return
+        for load in global_loads([store.value for store in plan.outputs.stores]):
+            lanes = lanes_of(load)
+            cost = plan.config.block_n * load.dtype.itemsize // 16 if "j" in lanes else plan.rows // 32
+            if len(lanes) < 2 and "accumulator" not in load.names and cost <= budget:
+                budget -= cost
+                for _, _, names in self._panels:
+                    scope.bind(**names).words(load, early=True)
+
+    def _scopes(self, scope: Scope, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
+        def accumulator(block: int, first: int, number: int) -> Reg:
+            return totals[block].take(0, (number * self._plan.config.block_n + first) // 8, self._width // 8)
+
+        return [
+            (block, first, {**names, "accumulator": functools.partial(accumulator, block, first)})
+            for block, first, names in self._panels
+        ]
+
+    def summands(self, scope: Scope, totals: Sequence[Reg]) -> list[list[Reg]]:
+        """For each block, the panels of the values that are summed over `r`."""
+        parts: list[list[Reg]] = [[] for _ in totals]
+        for node in self._plan.outputs.summed:
+            for block, _, names in self._scopes(scope, totals):
+                parts[block].append(scope.bind(**names)(node).spread((self._width // 8, 2, 2)))
+        return parts
+
+    def store(self, scope: Scope, totals: Sequence[Reg]) -> None:
+        # A piece of the product that lies outside this tile is not even computed.
+        groups: dict[Guard, list[Store]] = {}
+        for store in self._plan.outputs.stores:
+            if store.guard is not NEVER:
+                uniform = Guard(tuple(c for c in store.guard.conditions if not lanes_of(c)))
+                masked = Guard(tuple(c for c in store.guard.conditions if lanes_of(c)))
+                groups.setdefault(uniform, []).append(Store(store.buffer, store.address, store.value, masked))
+        for guard, stores in groups.items():
+            work = functools.partial(self._store_all, scope, totals, stores)
+            if guard is ALWAYS:
+                work()
+            else:
+                scope.machine.when(scope(guard), work)
+
+    def _store_all(self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store]) -> None:
+        scope = scope.nested()
+        for block, first, names in self._scopes(scope, totals):
+            for store in stores:
+                memory = Memory(self._first_output + store.buffer, store.value.dtype.itemsize)
+                panel = scope.bind(**names)
+                if has_lines(self._plan, store):
+                    self._store_lines(panel, store, memory, block, first)
+                else:
+                    at, mask = panel(store.address), panel.mask(store.guard)
+                    scope.machine.store(memory, at, memory.itemsize, [panel(store.value)], mask)
+
+    def _store_lines(self, scope: Scope, store: Store, memory: Memory, block: int, first: int) -> None:
+        """Passes each warp's 16 rows through shared memory, so that neighbours store neighbours."""
+        m, size, layout = scope.machine, memory.itemsize, Layout(0, 16, _LINE)
+        columns, lane = _LINE // size, m.thread % 32
+        extent = self._plan.config.block_n
+        count = next(n for n in (8, 4, 2, 1) if n * size <= 16 and contiguous(store.address, store.guard, "j", extent, n))
+        across = min(columns // count, 32)  # Threads on one row.
+        row = lane // across + static(range(0, 16, 32 // across))
+        column = lane % across * count + static(range(0, columns, across * count), 1)
+        value = scope.pair(store.value) if size == 2 else scope(store.value)
+        value = value.spread((self._width // 8, 2, size // 2))
+        for start in range(0, self._width, columns):
+            line = value.take(0, start // 8, columns // 8)
+            m.synchronise("warp")
+            if size == 2:
+                at = layout.address(self._staging, lane % 16, lane // 16 * 16 + static(range(0, _LINE, 32)))
+                m.store_matrices(at, [line.reshaped(4, 4, 1).take(1, i) for i in range(4)])
+            else:
+                own = lane // 4 + static([0, 8], 1), fragments.columns(m, 0, columns).take(2, 0) * size
+                m.store(None, layout.address(self._staging, *own), 8, [line.take(2, 0), line.take(2, 1)])
+            m.synchronise("warp")
+            words = m.load(None, layout.address(self._staging, row, column * size), count * size)
+            i = self._top + m.thread // 32 * 16 + row + 64 * block
+            lines = scope.bind(i=i, j=column + (first + start), along=("", 0))
+            m.store(memory, lines(store.address), count * size, words, lines.mask(store.guard))

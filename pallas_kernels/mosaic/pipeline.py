@@ -1,0 +1,113 @@
+"""The ring of stages between the producer and the consumers, and a k loop that runs on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from analysis.nodes import Load
+from pallas_kernels.mosaic.evaluate import Scope
+from pallas_kernels.mosaic.machine import WARPGROUP, Machine, Reg, static
+from pallas_kernels.mosaic.plan import Plan, global_loads
+from pallas_kernels.program import KLoop, lanes_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Each stage has an `empty` barrier, and a `full` one for each consumer that works alone.
+
+    A thread's place in the ring is two registers: its stage, and the parity that it next waits for
+    on each stage, one bit for each.
+    """
+
+    machine: Machine
+    plan: Plan
+
+    def stage(self, slot: Reg) -> Reg:
+        return self.machine.shared + slot * self.plan.stage
+
+    def empty(self, slot: Reg) -> Reg:
+        return self.machine.shared + slot * 8 + self.plan.barriers
+
+    def full(self, slot: Reg, consumer: Reg) -> Reg:
+        first = self.empty(slot) + 8 * self.plan.stages
+        return first + consumer * (8 * self.plan.stages) if self.plan.config.pingpong else first
+
+    @property
+    def slots(self) -> Reg:
+        return self.machine.constant(static(range(self.plan.stages)))
+
+    def start(self) -> None:
+        m, plan = self.machine, self.plan
+        readers = 4 * plan.blocks * (1 if plan.config.pingpong else 2)
+        writers = 1 + WARPGROUP * plan.copies
+        fulls = self.full(self.slots, m.constant(static([0, 1], 1)))
+        m.make_barriers([(self.empty(self.slots), readers), (fulls, writers)])
+
+    def wait(self, barrier: Reg, slot: Reg, parities: Reg) -> Reg:
+        self.machine.wait(barrier, parities >> slot & 1)
+        return parities ^ self.machine.constant(1) << slot
+
+    def after(self, slot: Reg) -> Reg:
+        return slot.op("setp.eq.u32", self.plan.stages - 1).where(0, slot + 1)
+
+    def turns(self, scope: Scope) -> Reg:
+        """How many tiles this block takes."""
+        busy, clusters = scope(self.plan.schedule.busy), self.plan.clusters
+        return (busy + self.machine.cluster * -1 + (clusters - 1)) // clusters
+
+    def tile(self, scope: Scope, turn: Reg) -> Scope:
+        tile = turn * self.plan.clusters + self.machine.cluster
+        return scope.nested(tile=tile).define(self.plan.schedule.names)
+
+
+def k_loop(
+    scope: Scope,
+    k: KLoop,
+    uses: Sequence[tuple[Any, Mapping[str, Any]]],
+    carry: Sequence[Reg],
+    step: Callable[[Scope, Reg, list[Reg]], Sequence[Reg]],
+) -> list[Reg]:
+    """Runs `step(scope, number, carry)` for each step of `k`, and advances its pointers.
+
+    `uses` lists the terms that a step evaluates, each with the lanes that it binds. Small loads
+    among them are made before the loop if they do not move, and otherwise one step ahead, so that
+    no step waits for global memory.
+    """
+    m, pointers = scope.machine, list(k.pointers.values())
+    moving = {"step", *(pointer.name for pointer in pointers)}
+    first, count = scope(k.first), scope(k.count)
+
+    def place(outer: Scope, values: Sequence[Reg]) -> Scope:
+        return outer.bind(**dict(zip(["step", *(p.name for p in pointers)], values, strict=True)))
+
+    ahead: dict[Any, tuple[Load, Mapping[str, Any]]] = {}
+    for roots, lanes in uses:
+        for load in global_loads(roots):
+            if len(lanes_of(load) | load.names & {"row", "column"}) > 1:
+                continue
+            if load.names.isdisjoint(moving):
+                scope.bind(**lanes).words(load)
+            else:
+                ahead.setdefault(scope.bind(**lanes).key(load), (load, lanes))
+
+    def fetch(at: Scope) -> list[Reg]:
+        return [at.bind(**lanes).words(load, early=True) for load, lanes in ahead.values()]
+
+    position = [first, *(scope(pointer.start) for pointer in pointers)]
+    cut = len(position), len(position) + len(ahead)
+
+    def body(number: Reg, state: list[Reg]) -> list[Reg]:
+        position, loaded, carry = state[: cut[0]], state[cut[0] : cut[1]], state[cut[1] :]
+        now = place(scope.nested(), position)
+        for (load, lanes), words in zip(ahead.values(), loaded, strict=True):
+            now.bind(**lanes).provide(load, words)
+        advances = [m.constant(1), *(now(pointer.advance) for pointer in pointers)]
+        following = [value + advance for value, advance in zip(position, advances, strict=True)]
+        if ahead:  # The last step reads its own values again, and not past the end.
+            more = (number + 1).op("setp.lt.s32", count)
+            following = [more.where(new, old) for new, old in zip(following, position, strict=True)]
+        return [*following, *fetch(place(now, following)), *step(now, number, carry)]
+
+    return m.loop(count, [*position, *fetch(place(scope, position)), *carry], body)[cut[1] :]

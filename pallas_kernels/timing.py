@@ -1,0 +1,101 @@
+"""The parts of the cost model that do not depend on the back end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from analysis.gemm import GemmFusion
+from pallas_kernels.config import Config
+from pallas_kernels.device import Device
+from pallas_kernels.outputs import linear_part
+from pallas_kernels.schedule import ceil_div
+
+_FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
+LAUNCH = 1.8e-6  # The least that any kernel takes.
+
+
+def power_above(n: float) -> int:
+    return 1 << max(int(n) - 1, 0).bit_length()
+
+
+def overlapped(*times: float) -> float:
+    """The time of activities that overlap, but not perfectly when they are about as long."""
+    return sum(time**6 for time in times) ** (1 / 6)
+
+
+def xla_pass(size: float, device: Device) -> float:
+    """An XLA kernel that moves `size` bytes."""
+    return LAUNCH + size / (0.92 * device.bandwidth)
+
+
+def typical_extents(fusion: GemmFusion) -> tuple[int, int]:
+    """m and n, of an average component if one of them is ragged."""
+    cut = {fusion.partition.axis: fusion.partition.groups} if fusion.partition else {}
+    return ceil_div(fusion.m, cut.get("m", 1)), ceil_div(fusion.n, cut.get("n", 1))
+
+
+def tiles(fusion: GemmFusion, config: Config, paired: str = "") -> int:
+    """How many tiles there are likely to be."""
+    count, partition = fusion.b * config.split_k, fusion.partition
+    for axis, extent, block in (("m", fusion.m, config.block_m), ("n", fusion.n, config.block_n)):
+        pair = 2 if axis == paired else 1
+        along = ceil_div(extent, block * pair)
+        if partition and partition.axis == axis:
+            along = min(max(along + partition.groups // 2, partition.groups), extent)
+        count *= along * pair
+    return count * (partition.groups if partition and partition.axis == "k" else 1)
+
+
+def steps(fusion: GemmFusion, config: Config) -> float:
+    """Steps of the k loops for one tile."""
+    count = sum(ceil_div(loop.extent, config.block_k) for loop in fusion.loops)
+    if fusion.partition and fusion.partition.axis == "k":
+        return count / fusion.partition.groups + 0.5
+    return ceil_div(count, config.split_k) * fusion.r
+
+
+def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
+    """Ways to share k: not at all, and so as to fill `slots` blocks once or twice."""
+    yield 1
+    count, most = tiles(fusion, config), int(steps(fusion, config)) // 4
+    if count < 2 * slots and most > 1 and not fusion.partition and _is_linear(fusion):
+        yield from {min(n * slots // count, most, 32) for n in (1, 2, 4)} - {0, 1}
+
+
+def band(fusion: GemmFusion, config: Config) -> int:
+    """Tiles along m to take together: one, if the whole right operand stays in L2 anyway."""
+    ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
+    across = fusion.m if ragged_n else fusion.n * fusion.products
+    return 1 if across * steps(fusion, config) * config.block_k <= 4 << 20 else 2048 // config.block_m
+
+
+@functools.lru_cache(maxsize=64)
+def _is_linear(fusion: GemmFusion) -> bool:
+    return linear_part(fusion) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def result_bytes(fusion: GemmFusion) -> int:
+    """What the epilogue reads and writes."""
+    return fusion.bytes_read(fusion.results) + sum(result.array.nbytes for result in fusion.results)
+
+
+@functools.lru_cache(maxsize=64)
+def least_bytes(fusion: GemmFusion) -> int:
+    """The traffic to memory if nothing is read twice."""
+    read = fusion.bytes_read((fusion.loops, fusion.results))
+    return read + sum(result.array.nbytes for result in fusion.results)
+
+
+def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, start: float) -> float:
+    """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
+    partial = 0.0
+    if config.split_k > 1:
+        partial = 4.0 * config.split_k * fusion.results[0].array.size
+    elif reduced := sum(result.reduction is not None for result in fusion.results):
+        partial = 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
+    compute = cycles * _FLOPS_A_CYCLE * device.cores / (1.12 * device.flops)
+    memory = (least_bytes(fusion) + partial) / (0.97 * device.bandwidth)
+    others = (xla_pass(partial, device) if partial else 0) + (3 * LAUNCH if fusion.partition else 0)
+    return start + overlapped(compute, memory) + others

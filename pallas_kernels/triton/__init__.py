@@ -1,0 +1,1 @@
+"""The general emitter: Triton source for any shape and stride, on Ampere and later."""

@@ -1,0 +1,36 @@
+"""Every workaround for jax-triton and Triton, each with its reason."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from jax.interpreters import partial_eval
+
+
+@functools.cache
+def jax_triton() -> Any:
+    """The jax-triton module, made to work with every supported Triton and JAX."""
+    driver: Any = importlib.import_module("triton.backends.nvidia.driver")
+    # Without this name, new in Triton 3.7, jax-triton concludes that there is no NVIDIA back end.
+    if not hasattr(driver, "TMA_TF32"):
+        driver.TMA_TF32 = 11
+    library = importlib.import_module("jax_triton.triton_lib")
+    # Its rule has the wrong arity for JAX 0.12.1, and the default rule does the same job.
+    partial_eval.dce_rules.pop(library.triton_kernel_call_p, None)
+    return importlib.import_module("jax_triton")
+
+
+def options() -> dict[str, Any]:
+    """XLA assembles the PTX, and refuses the version that recent releases of Triton write."""
+    return {"ptx_version": 88 if _triton_version() >= (3, 7) else None}
+
+
+def _triton_version() -> tuple[int, ...]:
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+
+
+def build_errors() -> tuple[type[Exception], ...]:
+    """What Triton raises for a kernel that it cannot compile."""
+    return (importlib.import_module("triton.errors").TritonError, RuntimeError)

@@ -1,0 +1,87 @@
+"""Runs Triton source on NumPy arrays, one block after another.
+
+Triton's own interpreter computes bf16 wrongly, misrounds narrowing casts, and must be switched on
+for a whole process before Triton is imported. This one covers only what the emitter writes. It also
+raises on any access outside an array, and on any output element that no block wrote.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from analysis import dtypes
+from pallas_kernels import host
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    buffer: host.Buffer
+    offsets: Any = 0
+
+    def __add__(self, offsets: Any) -> Pointer:
+        return Pointer(self.buffer, np.add(self.offsets, offsets, dtype=np.int64))
+
+    def to(self, dtype: Any) -> Pointer:
+        self.buffer.flat = self.buffer.flat.view(dtype)
+        return self
+
+
+def _load(pointer: Pointer, mask: Any = True, other: Any = 0) -> np.ndarray:
+    return pointer.buffer.read(pointer.offsets, mask)
+
+
+def _store(pointer: Pointer, value: Any, mask: Any = True) -> None:
+    pointer.buffer.write(pointer.offsets, value, mask)
+
+
+def _cast(x: Any, dtype: Any, bitcast: bool = False) -> np.ndarray:
+    return np.asarray(x).view(dtype) if bitcast else np.asarray(x).astype(dtype)
+
+
+def _assembly(code: str, constraints: str, args: Sequence[Any], dtype: Any, **_: Any) -> Any:
+    return {"ex2": np.exp2, "tanh": np.tanh, "rcp": np.reciprocal}[code.split(".")[0]](*args)
+
+
+_LANGUAGE = {
+    **{dtype.name: dtype for dtype in dtypes.NAMES},
+    "int1": dtypes.BOOL,
+    "int64": np.dtype(np.int64),
+    "uint64": np.dtype(np.uint64),
+    "float8e4nv": dtypes.E4M3,
+    "float8e5": dtypes.E5M2,
+    **{f: getattr(np, f) for f in ("abs", "where", "broadcast_to", "reshape", "maximum", "minimum")},
+    "arange": functools.partial(np.arange, dtype=np.int32),
+    "full": np.full,
+    "pointer_type": lambda dtype: dtype,
+    "fma": host.MATH["fma"],
+    "reduce": lambda x, axis, op, keep_dims: op.reduce(x, axis, x.dtype, keepdims=keep_dims),
+    "dot": lambda a, b, total, **options: total + host.product(a, b),
+    "load": _load,
+    "store": _store,
+    "cast": _cast,
+    "inline_asm_elementwise": _assembly,
+}
+
+
+def run(
+    source: str, name: str, grid: int, out_types: Sequence[jax.ShapeDtypeStruct], *inputs: Any
+) -> list[np.ndarray]:
+    """The outputs of `grid` blocks of the function `name` in `source`."""
+    language = types.SimpleNamespace(**_LANGUAGE)
+    scope: dict[str, Any] = {"tl": language, "libdevice": types.SimpleNamespace(**host.MATH)}
+    scope |= {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
+    exec(source, scope)
+    outputs = host.allocate(out_types)
+    buffers = [*(host.Buffer(np.asarray(array)) for array in inputs), *outputs]
+    with np.errstate(all="ignore"):
+        for block in range(grid):
+            language.program_id = lambda axis, block=block: np.int32(block)
+            scope[name](*map(Pointer, buffers))
+    return host.collect(outputs)

@@ -1,0 +1,75 @@
+"""Runs Triton source from JAX: compiled through jax-triton, or on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from pallas_kernels import formats
+from pallas_kernels.triton import compat, interpreter
+
+# Functions that every kernel may call. Triton's own maximum and minimum drop NaN.
+_HELPERS = {
+    "add": "x + y",
+    "maximum": "tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)",
+}
+
+
+@functools.cache
+def available() -> bool:
+    """Whether kernels can be compiled. Interpreting them needs neither package."""
+    return all(importlib.util.find_spec(name) for name in ("triton", "jax_triton"))
+
+
+@functools.lru_cache(maxsize=512)
+def _jitted(source: str, name: str) -> Any:
+    import triton
+    from triton.language.extra import libdevice
+
+    helpers = "".join(f"def {fn}(x, y):\n    return {body}\n\n\n" for fn, body in _HELPERS.items())
+    text = helpers + source
+    # Triton reads a kernel's source back through `inspect`, which finds it in `linecache`.
+    path = f"<{name}-{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}>"
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    scope = {"tl": triton.language, "libdevice": libdevice, "__name__": __name__}
+    exec(compile(text, path, "exec"), scope)
+    for function in (*_HELPERS, name):
+        scope[function] = triton.jit(scope[function])
+    return scope[name]
+
+
+def launch(
+    source: str,
+    name: str,
+    args: Sequence[jax.Array],
+    out_types: Sequence[jax.ShapeDtypeStruct],
+    *,
+    grid: int,
+    num_warps: int,
+    num_stages: int,
+    capability: int,
+    interpret: bool,
+) -> list[jax.Array]:
+    """Runs `grid` blocks of the function `name` in `source`, on `args` and then its outputs."""
+    if interpret:
+        run = functools.partial(interpreter.run, source, name, grid, tuple(out_types))
+        return list(jax.pure_callback(run, list(out_types), *args))
+    return compat.jax_triton().triton_call(
+        *map(formats.packed, args),
+        kernel=_jitted(source, name),
+        out_type=list(out_types),
+        grid=grid,
+        name=name,
+        num_warps=num_warps,
+        num_stages=num_stages,
+        compute_capability=capability,
+        # The kernel says where it wants a fused multiply-add, and keeps subnormal numbers.
+        backend_options={"enable_fp_fusion": False, "enable_reflect_ftz": False, **compat.options()},
+    )
