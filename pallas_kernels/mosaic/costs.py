@@ -47,7 +47,8 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
     ):
         block_k = family.block_k * depth
         own = block_m // (1 if pingpong else 2) * block_n * turned.products
-        if own > 128 * 192 or block_m >= 4 * max(rows, 48) or (depth > 1 and (own > 64 * 128 or turned.k <= block_k // 2)):
+        computes = any(not isinstance(x, Load) for x in turned.operands("lhs"))
+        if own > 128 * (128 if computes else 192) or block_m >= 4 * max(rows, 48) or (depth > 1 and (own > 64 * 128 or turned.k <= block_k // 2)):
             continue
         config = dataclasses.replace(family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong)
         tiles = timing.tiles(turned, config)

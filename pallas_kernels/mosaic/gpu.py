@@ -192,11 +192,11 @@ class Gpu(Machine):
         code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
         return self._each(functools.partial(_ptx, code, results=1), 1, value)[0]
 
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, active: Reg | None) -> None:
-        code = f"{'@$3 ' if active else ''}cp.async.cg.shared.global [$0], [$1], 16, $2;"
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        code = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
         size = 16 if mask is None else mask.where(16, 0)
         emit = functools.partial(_ptx, code)
-        self._each(emit, 0, to, self._address(memory, at), size, *filter(None, [active]))
+        self._each(emit, 0, to, self._address(memory, at), size)
 
     def _is_first(self) -> Any:
         return self._flat([self.thread.op("setp.eq.u32", 0)])[0]

@@ -189,8 +189,8 @@ class Machine(abc.ABC):
         """The value of the lane whose number differs in the bits of `distance`."""
 
     @abc.abstractmethod
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, active: Reg | None) -> None:
-        """cp.async: 16 bytes to shared memory in each `active` thread, zeros where masked."""
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        """cp.async: 16 bytes to shared memory, or zeros where masked."""
 
     @abc.abstractmethod
     def fetch(

@@ -24,8 +24,10 @@ def _cells(m: Machine, tile: Tile) -> dict[str, Any]:
     """Deals a tile's 16-byte cells to the threads, a row of a chunk to neighbouring ones."""
     layout, across = tile.layout, tile.layout.swizzle // 16
     chunks = static(range(0, layout.width, layout.swizzle), 1) // tile.itemsize
+    row = m.thread // across + static(range(0, layout.rows, WARPGROUP // across))
     return {
-        "row": m.thread // across + static(range(0, layout.rows, WARPGROUP // across)),
+        # Threads that are left over copy a cell a second time.
+        "row": row % layout.rows if layout.chunk % (16 * WARPGROUP) else row,
         "column": m.thread % across * (16 // tile.itemsize) + chunks,
     }
 
@@ -89,8 +91,7 @@ class _Loader:
         row, layout = scope.names["row"], tile.layout
         address, guard = _lowered((tile.address, tile.guard))
         to = layout.address(stage, row, scope.names["column"] * tile.itemsize)
-        active = row.op("setp.lt.u32", layout.rows) if layout.chunk % (16 * WARPGROUP) else None
-        scope.machine.copy(to, Memory(tile.array, tile.itemsize), scope(address), scope.mask(guard), active)
+        scope.machine.copy(to, Memory(tile.array, tile.itemsize), scope(address), scope.mask(guard))
 
 
 def produce(ring: Ring, scope: Scope, first_view: int) -> None:

@@ -142,9 +142,8 @@ class Simulator(Machine):
     def shuffle(self, value: Reg, distance: int) -> Reg:
         return Reg(self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance])
 
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, active: Reg | None) -> None:
-        wanted = mask & active if mask and active else mask or active
-        self.store(None, to, 16, self.load(memory, at, 16, wanted), active)
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        self.store(None, to, 16, self.load(memory, at, 16, mask))
 
     def fetch(
         self, to: Reg, view: int, corner: tuple[Reg, Reg], shape: tuple[int, int], barrier: Reg, both: bool

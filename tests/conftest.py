@@ -1,0 +1,15 @@
+import os
+import tempfile
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The interpreters multiply small tiles.
+_CACHE = tempfile.TemporaryDirectory(prefix="fusion-cache-")
+os.environ["FUSION_CACHE_DIR"] = _CACHE.name
+
+import jax  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hlo-corpus", help="a folder of XLA's test modules, with their index.json")

@@ -1,0 +1,35 @@
+"""Compiles for an H100 on a machine that has none."""
+
+import functools
+import importlib.util
+import os
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+
+@functools.cache
+def devices(count=1):
+    if not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
+        if os.environ.get("FUSION_REQUIRE_H100_COMPILE"):
+            pytest.fail("JAX's CUDA plugin is not installed")
+        pytest.skip("needs JAX's CUDA plugin: pip install '.[crosscompile]'")
+    jax.devices()
+    text = pathlib.Path(__file__).with_name("h100.pbtxt").read_text()
+    return topologies.get_topology_desc("h100", "cuda", target_config=text, topology=f"1x1x{count}").devices
+
+
+def compile_for_h100(fn, *args):
+    """`jax.jit(fn)` compiled for arguments of the shapes and types of `args`."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices()), "device"), jax.P())
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    return jax.jit(fn).lower(*specs).compile()
+
+
+def kernel_calls(compiled):
+    """The lines of the compiled program that launch one of our kernels."""
+    targets = ('custom_call_target="mosaic_gpu', 'custom_call_target="triton_kernel_call')
+    return [line for line in compiled.as_text().splitlines() if any(t in line for t in targets)]
