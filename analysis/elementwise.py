@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 
 from analysis.dtypes import BOOL, F32, I32, U32, DType, bits, is_float
-from analysis.nodes import Node, constant, convert, select
+from analysis.nodes import Node, constant, select
 
 # Functions of the math library, each with its rough cost in instructions.
 LIBRARY = {
@@ -90,7 +90,9 @@ def _extreme(op: str, logical: str) -> Callable[..., Node]:
 
 def _comparison(op: str) -> Callable[..., Node]:
     def build(x: Node, y: Node) -> Node:
-        return convert(x, I32).compare(op, convert(y, I32)) if x.dtype == BOOL else x.compare(op, y)
+        if x.dtype == BOOL:
+            x, y = (select(flag, constant(1, I32), 0) for flag in (x, y))
+        return x.compare(op, y)
 
     return build
 
@@ -189,7 +191,7 @@ TABLE: dict[str, Row] = {
     "square": Row(lambda x: x * x),
     "one_minus_square": Row(lambda x: (x + 1) * (_one(x) - x)),
     "integer_pow": Row(_integer_pow, params=("y",)),
-    "pow": Row(lambda x, y: x.apply("pow", convert(y, F32))),
+    "pow": Row(lambda x, y: x.apply("pow", y if y.dtype == F32 else y.apply("cast", dtype=F32))),
     "exp": Row(_basic("exp"), coarse=quick_exp),
     "tanh": Row(_basic("tanh"), coarse=_basic("quick_tanh")),
     "logistic": Row(

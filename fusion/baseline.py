@@ -64,8 +64,8 @@ def bytes_saved(growth: Growth) -> int:
 
 def alignment(growth: Growth) -> float:
     """The widest access, in bytes, that all of a bare product's operands allow."""
-    rows = (array.shape[-1] * dtypes.bits(array.dtype) // 8 for array in (*growth.operands, growth.product) if array.shape)
-    return math.gcd(16, *rows)
+    arrays = (*growth.operands, growth.product)
+    return math.gcd(16, *(a.shape[-1] * dtypes.bits(a.dtype) // 8 for a in arrays if a.shape and a.shape[-1] > 1))
 
 
 def product_seconds(growth: Growth, device: Device) -> float:

@@ -60,7 +60,7 @@ def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
     yield 1
     count, most = tiles(fusion, config), int(steps(fusion, config)) // 4
     if count < 2 * slots and most > 1 and not fusion.partition and _is_linear(fusion):
-        yield from {min(n * slots // count, most, 32) for n in (1, 2, 4)} - {0, 1}
+        yield from {min(n * slots // count, most, 32) for n in (1, 2, 3, 4)} - {0, 1}
 
 
 def band(fusion: GemmFusion, config: Config) -> int:
@@ -88,14 +88,14 @@ def least_bytes(fusion: GemmFusion) -> int:
     return read + sum(result.array.nbytes for result in fusion.results)
 
 
-def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, start: float) -> float:
+def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, start: float, bandwidth: float) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
     partial = 0.0
     if config.split_k > 1:
         partial = 4.0 * config.split_k * fusion.results[0].array.size
     elif reduced := sum(result.reduction is not None for result in fusion.results):
         partial = 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
-    compute = cycles * _FLOPS_A_CYCLE * device.cores / (1.12 * device.flops)
-    memory = (least_bytes(fusion) + partial) / (0.97 * device.bandwidth)
+    compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
+    memory = (least_bytes(fusion) + partial) / (bandwidth * device.bandwidth)
     others = (xla_pass(partial, device) if partial else 0) + (3 * LAUNCH if fusion.partition else 0)
     return start + overlapped(compute, memory) + others

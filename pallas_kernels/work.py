@@ -30,6 +30,8 @@ class Work:
     """Attributes:
     epilogue: instructions for each element of a tile.
     copies: whether threads, and not TMA, load some tile.
+    chases: whether each step reads indices before it can load its tiles.
+    scattered: accesses of the epilogue, for each element, that are not in whole lines.
     serial: whether the tensor cores wait while operands are computed.
     """
 
@@ -38,6 +40,8 @@ class Work:
     epilogue: float
     copies: bool = False
     serial: bool = False
+    chases: bool = False
+    scattered: float = 0
 
 
 def instructions(roots: object) -> float:

@@ -19,12 +19,23 @@ from pallas_kernels.device import Device
 from pallas_kernels.mosaic.epilogue import has_lines
 from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route
 from pallas_kernels.mosaic.repack import unaligned_inputs
+from pallas_kernels.outputs import Reduce
 from pallas_kernels.program import lanes_of, oriented
 from pallas_kernels.schedule import ceil_div
 from pallas_kernels.work import Side, Work, instructions
 
 _STAGES = 8  # Or as many as fit.
 _GATHER = 14  # Instructions' worth of time for an element of an operand from global memory.
+
+
+FIT = {
+    "clock": 0.89, "bandwidth": 0.97, "start": 3.2, "cluster_start": 0.7, "step": 40.0,
+    "narrowest": 32.0, "unit": 60.0, "issue": 3.0, "throughput": 1.5, "blocked16": 0.5,
+    "blocked32": 0.6, "blocked64": 0.8, "serial": 300.0, "serial_issue": 2.5, "tma_rate": 62.0,
+    "copy_rate": 52.0, "multicast": 0.35, "latency": 900.0, "chase": 750.0, "tile": 500.0,
+    "epilogue": 2.0, "shared_epilogue": 1.3, "scattered": 25.0, "store_rate": 24.0,
+    "interference": 0.1,
+}  # fmt: skip
 
 
 def families(fusion: GemmFusion) -> Iterator[MosaicConfig]:
@@ -42,20 +53,22 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
     rows, columns = timing.typical_extents(turned)
     widths = [n for n in (8, 16, 32, 64, 128, 192, 256) if n < 2 * columns + 8 or n <= 16]
     widths = [n for n in widths if n * turned.products <= 256][-4:]
-    for (block_m, pingpong), block_n, depth in itertools.product(
-        ((64, True), (128, True), (128, False), (256, False)), widths, (1, 2)
+    direct = all(isinstance(node, Load) for node in turned.operands("lhs"))
+    for (block_m, pingpong), block_n, depth, unit_k in itertools.product(
+        ((64, True), (128, True), (128, False), (256, False)), widths, (1, 2), (64,) if direct else (64, 32, 16)
     ):
-        block_k = family.block_k * depth
-        own = block_m // (1 if pingpong else 2) * block_n * turned.products
-        computes = any(not isinstance(x, Load) for x in turned.operands("lhs"))
-        if own > 128 * (128 if computes else 192) or block_m >= 4 * max(rows, 48) or (depth > 1 and (own > 64 * 128 or turned.k <= block_k // 2)):
+        block_k, own = family.block_k * depth, block_m // (1 if pingpong else 2)
+        sums = own * block_n * turned.products
+        too_deep = depth > 1 and (sums > 64 * 128 or turned.k <= family.block_k)
+        if sums > 128 * 192 or block_m >= 4 * max(rows, 48) or too_deep or (not direct and 128 * unit_k > own * block_k):
             continue
-        config = dataclasses.replace(family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong)
-        tiles = timing.tiles(turned, config)
+        config = dataclasses.replace(
+            family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong, unit_k=unit_k
+        )
         config = dataclasses.replace(config, band=timing.band(turned, config))
         for split_k in timing.splits(turned, config, device.cores):
             yield dataclasses.replace(config, split_k=split_k)
-        if tiles > device.cores and own >= 64 * 128:
+        if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
                 if extent > block:
                     yield dataclasses.replace(config, cluster=axis)
@@ -83,37 +96,57 @@ def work(plan: Plan) -> Work:
         sides[lane] = Side(size, count)
     stores = plan.outputs.stores
     epilogue = instructions(([store.value for store in stores], plan.outputs.summed))
-    epilogue += 2 * sum(len(lanes_of(x)) > 1 for x in find([store.value for store in stores], Load))
+    scattered = sum(len(lanes_of(x)) > 1 for x in find([store.value for store in stores], Load)) / 2
     for store in stores:
         if len(lanes_of(store.address)) > 1:
-            epilogue += 1.5 if has_lines(plan, store) else 8
+            epilogue += 1.5
+            scattered += not has_lines(plan, store)
+        elif "i" not in lanes_of(store.address) or "i" in {x.lane for x in find(store.value, Reduce)}:
+            epilogue += 4  # Rows are spread over threads, which must exchange them.
+    tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
+    chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
     serial = any(x.route is Route.STAGED for stretch in plan.stretches for x in stretch.operands)
-    return Work(sides["i"], sides["j"], epilogue, plan.copies, serial or plan.promotes)
+    return Work(sides["i"], sides["j"], epilogue, plan.copies, serial or plan.promotes, chases, scattered)
 
 
 def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
-    fusion = oriented(fusion, config)
+    fusion, fit = oriented(fusion, config), FIT
     m, n, k = config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize
-    # A narrow wgmma waits for its left operand, from shared memory or from registers.
-    narrowest = 32 if work.lhs.instructions and size == 2 else 32 + columns / 2
-    tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2
-    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * (1 if config.pingpong else 2)) / 128
-    issue *= 2 if config.pingpong and issue > tensor else 1.15
+    sharing = 1 if config.pingpong else 2  # Warpgroups at work on one tile.
     left, right = m * k * work.lhs.size, n * k * work.rhs.size
-    if (left + right) * 2 > device.shared_memory - 20000:
+    stages = min((device.shared_memory - 20000) // max(left + right, 1), config.stages)
+    if stages < 2 or (m * columns // sharing > 128 * 128 and (work.copies or work.lhs.instructions)):
         return float("inf")
+
+    in_registers = work.lhs.instructions > 0 and size == 2
+    # A narrow wgmma waits for its left operand, from shared memory or from registers.
+    narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
+    tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2
+    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
+    alone = fit["step"] + tensor / sharing  # One warpgroup's own chain of work.
+    if work.serial:
+        alone += fit["serial"] + issue / sharing * fit["serial_issue"]
+    elif in_registers:
+        unit = min(config.unit_k, k * m // sharing // 128)
+        alone = fit["step"] + tensor / sharing * fit[f"blocked{max(unit, 16)}"] + issue / sharing * fit["issue"]
+        alone += m / sharing / 64 * k / unit * fit["unit"]
     shared = {"": 0.0, "m": right, "n": 0.0 if work.copies else left}[config.cluster]
-    feed = (left + right - shared / 2) / (48 if work.copies else 58)
-    step = 40 + (max(tensor + issue + 200, feed) if work.serial else timing.overlapped(tensor, issue, feed))
-    main = step * timing.steps(fusion, config)
-    epilogue = (500 + m * n * work.epilogue / 128 * (1.6 if config.pingpong else 1.2)) * fusion.r
-    epilogue += timing.result_bytes(fusion) / timing.tiles(fusion, config) / 24
+    feed = (left + right - shared * fit["multicast"]) / fit["copy_rate" if work.copies else "tma_rate"]
+    latency = max(fit["latency"] / (stages - 1), fit["chase"] * work.chases)
+    main = timing.overlapped(tensor, alone, issue * fit["throughput"], feed, latency) * timing.steps(fusion, config)
+
+    elements = m * n / 128
+    epilogue = fit["tile"] + elements * work.epilogue * fit["epilogue" if config.pingpong else "shared_epilogue"]
+    epilogue = epilogue * fusion.r + elements * work.scattered * fit["scattered"]
+    epilogue += timing.result_bytes(fusion) / timing.tiles(fusion, config) / fit["store_rate"]
     turns = ceil_div(timing.tiles(fusion, config, config.cluster), device.cores)
+    cycles = main + epilogue
     if config.pingpong:
-        cycles = turns * timing.overlapped(main, (main + epilogue) / 2) + min(epilogue, main / 2 + epilogue / 2)
+        cycles += (turns - 1) * timing.overlapped(main + fit["interference"] * epilogue, (main + epilogue) / 2)
     else:
-        cycles = turns * (main + epilogue)
-    total = timing.finish(fusion, config, device, cycles, start=3.2e-6 + 0.7e-6 * bool(config.cluster))
+        cycles *= turns
+    start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
+    total = timing.finish(fusion, config, device, cycles * fit["clock"], start, fit["bandwidth"])
     padded = [fusion.inputs[i].nbytes for i in unaligned_inputs(fusion)] if config.repack else []
     return total + sum(timing.xla_pass(2 * size, device) for size in padded)

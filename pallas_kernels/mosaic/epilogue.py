@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from analysis.guard import ALWAYS, NEVER, Guard
-from analysis.index import coordinate, substitute
+from analysis.index import Index, coordinate, substitute
 from analysis.terms import find
 from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.evaluate import Scope
@@ -25,10 +25,14 @@ _EARLY_REGISTERS = 32
 def has_lines(plan: Plan, store: Store) -> bool:
     """Whether the rows of a tile are runs of whole lines in memory."""
     size, columns = store.value.dtype.itemsize, plan.config.block_n
-    if plan.row_order != 16 or size == 1 or columns * size % _LINE:
-        return False
+    fits = plan.row_order == 16 and size > 1 and columns * size % _LINE == 0
+    return fits and _runs(store.address, columns)
+
+
+def _runs(address: Index, columns: int) -> bool:
+    """Whether each 8 columns are adjacent in memory."""
     element = coordinate("element", 8)
-    address = substitute(store.address, {"j": coordinate("j", columns // 8) * 8 + element})
+    address = substitute(address, {"j": coordinate("j", columns // 8) * 8 + element})
     return "element" not in (address - element).names
 
 
@@ -47,12 +51,18 @@ class Epilogue:
         ]
 
     def load_early(self, scope: Scope) -> None:
-        """Starts the loads of rows and columns now, so that the main loop hides their latency."""
-        plan, budget = self._plan, _EARLY_REGISTERS
-        if plan.rows * plan.config.block_n * plan.fusion.products > 128 * 128:
-            return
+        """Starts loads now, so that the main loop hides their latency.
+
+        Rows and columns go to registers while there is room, and whole tiles to L2.
+        """
+        m, plan = scope.machine, self._plan
+        budget = _EARLY_REGISTERS * (plan.rows * plan.config.block_n * plan.fusion.products <= 128 * 128)
         for load in global_loads([store.value for store in plan.outputs.stores]):
-            lanes = lanes_of(load)
+            lanes, size = lanes_of(load), load.dtype.itemsize
+            if "accumulator" not in load.names and len(lanes) == 2 and _runs(load.address, plan.config.block_n):
+                starts = m.constant(0) + static(range(0, plan.config.block_n, _LINE // size))
+                lines = scope.bind(i=self._top + m.thread % plan.rows, j=starts, along=("", 0))
+                m.prefetch(Memory(load.array, size), lines(load.address), lines.mask(load.guard))
             cost = plan.config.block_n * load.dtype.itemsize // 16 if "j" in lanes else plan.rows // 32
             if len(lanes) < 2 and "accumulator" not in load.names and cost <= budget:
                 budget -= cost

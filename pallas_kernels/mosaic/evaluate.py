@@ -47,7 +47,7 @@ class Scope:
 
     A narrow value is held in the low bits of a register. Besides coordinates, `names` may hold
     "stage" (the address of this step's tiles), "accumulator" (a function from a number to its
-    registers), "tiles", "unit" (where a `Fragment` lies) and "along" (the lane, and its extent,
+    registers), "tiles", "fragments" and "unit" (their reader, and where to read) and "along" (the lane, and its extent,
     of which a thread holds adjacent pairs).
     """
 
@@ -185,7 +185,7 @@ class Scope:
     def _pair(self, node: Node) -> Reg:
         match node:
             case Fragment(dtype, number):
-                return fragments.read(self.names["tiles"][number], self.names["stage"], *self.names["unit"], dtype)
+                return self.names["fragments"].pairs(number, *self.names["unit"], dtype)
             case Load() if self._is_vector(node):
                 return self.words(node)
             case Apply(dtype, "cast", (x,)) if dtype in (BF16, F16):

@@ -8,6 +8,9 @@ that: the rows are just numbered differently, for every load and store of the ke
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from analysis import dtypes
@@ -73,25 +76,49 @@ def widen(codes: Reg, source: DType, target: DType) -> Reg:
     return biased.op(f"sub.rn.{kind}", twice(2**places + bias, target))
 
 
-def read(tile: Tile, stage: Reg, top: Reg, block: int, first: int, count: int, target: DType) -> Reg:
-    """Pairs of a block's elements along k, from `first` for `count`. Its rows start from `top`."""
-    m, layout, bits = stage.machine, tile.layout, dtypes.bits(tile.dtype)
-    warp, lane = m.thread // 32, m.thread % 32
-    transposed = tile.lanes[0] == "lane"
-    if bits == 16:
-        across = top + warp * 16 + (lane & 8) + 64 * block
-        along = lane // 16 * 8 + static(range(first, first + count, 16))
-        row, element = (along, across) if transposed else (across, along)
-        words = m.load_matrices(layout.address(stage, row + lane % 8, element * 2), transposed)
-        return join(words, 1).reshaped(count // 8, 2, 1)
-    if transposed:
-        share = 8 // bits  # Blocks that come from the same bytes.
-        byte = top // share + warp * 16 + block // share * 64
-        at = layout.address(stage, lane + static(range(first, first + count, 32)), byte)
-        words = join(m.load_matrices(at, True), 1).reshaped(count // 8, 1, 1)
-        codes = words >> bits * (static([0, 1], 1) + block % share * 2)
-    else:
-        byte = m.thread % 4 * (bits // 4) + static(range(first, first + count, 8)) * bits // 8
-        (pair,) = m.load(None, layout.address(stage, top + rows(m, block, 16), byte), bits // 4)
-        codes = pair.op("prmt.b32", 0, 0x4140) if bits == 8 else pair * 0x1001
-    return widen(codes, tile.dtype, target)
+class Reader:
+    """Reads fragments of one step's tiles, for the warpgroup whose rows start at `top`.
+
+    Shared memory is read once, in `words`, which may be called well before the values are wanted.
+    """
+
+    def __init__(self, tiles: Sequence[Tile], stage: Reg, top: Reg) -> None:
+        self._tiles, self._stage, self._top = tiles, stage, top
+        self._slice = functools.cache(self._load)
+
+    def _load(self, number: int, block: int, first: int) -> Reg:
+        """One load's worth of a block: 32 values of k if they are narrow and transposed, else 16."""
+        tile, stage, top = self._tiles[number], self._stage, self._top
+        m, layout, bits = stage.machine, tile.layout, dtypes.bits(tile.dtype)
+        warp, lane = m.thread // 32, m.thread % 32
+        transposed = tile.lanes[0] == "lane"
+        if bits == 16:
+            across, along = top + warp * 16 + (lane & 8) + 64 * block, lane // 16 * 8 + first
+            row, element = (along, across) if transposed else (across, along)
+            words = m.load_matrices(layout.address(stage, row + lane % 8, element * 2), transposed)
+            return join(words, 1).reshaped(2, 2, 1)
+        if transposed:
+            byte = (top * bits) // 8 + warp * 16 + block * 8 * bits
+            return join(m.load_matrices(layout.address(stage, lane + first, byte), True), 0)
+        byte = m.thread % 4 * (bits // 4) + static([first, first + 8]) * bits // 8
+        return m.load(None, layout.address(stage, top + rows(m, block, 16), byte), bits // 4)[0]
+
+    def words(self, number: int, block: int, first: int, count: int) -> Reg:
+        """The raw registers that hold `count` values of k from `first`, for each group of 8."""
+        tile, bits = self._tiles[number], dtypes.bits(self._tiles[number].dtype)
+        depth = 32 if bits < 16 and tile.lanes[0] == "lane" else 16
+        if depth == 32 and bits == 4:
+            block -= block % 2  # Two blocks come from the same bytes.
+        starts = range(first, first + count, 16)
+        return join([self._slice(number, block, k - k % depth).take(0, k % depth // 8, 2) for k in starts], 0)
+
+    def pairs(self, number: int, block: int, first: int, count: int, target: DType) -> Reg:
+        """Those values in the 16-bit type `target`, two to a register."""
+        tile, words = self._tiles[number], self.words(number, block, first, count)
+        if (bits := dtypes.bits(tile.dtype)) == 16:
+            return words
+        if tile.lanes[0] == "lane":
+            codes = words >> bits * (static([0, 1], 1) + block % (8 // bits) * 2)
+        else:
+            codes = words.op("prmt.b32", 0, 0x4140) if bits == 8 else words * 0x1001
+        return widen(codes, tile.dtype, target)

@@ -180,6 +180,10 @@ class Gpu(Machine):
         emit = functools.partial(_ptx, code)
         self._each(emit, 0, self._address(memory, at), *words, *filter(None, [mask]))
 
+    def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        emit = functools.partial(_ptx, f"{'@$1 ' if mask else ''}prefetch.global.L2 [$0];")
+        self._each(emit, 0, self._address(memory, at), *filter(None, [mask]))
+
     def load_matrices(self, at: Reg, transposed: bool) -> list[Reg]:
         code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{{_places(0, 4)}}}, [$4];"
         return self._each(functools.partial(_ptx, code, results=4), 4, at)

@@ -18,6 +18,7 @@ from pallas_kernels.device import Device
 from pallas_kernels.mosaic import simulator
 from pallas_kernels.mosaic.consumer import consume
 from pallas_kernels.mosaic.evaluate import Scope
+from pallas_kernels.mosaic.listing import listing
 from pallas_kernels.mosaic.machine import Machine
 from pallas_kernels.mosaic.pipeline import Ring
 from pallas_kernels.mosaic.plan import Plan
@@ -44,6 +45,10 @@ class MosaicKernel:
         if interpret:
             plan.clusters = min(plan.clusters, _SIMULATED_CORES)
         self._first_view = len(fusion.inputs) + (plan.schedule.table is not None)
+
+    @property
+    def source(self) -> str:
+        return listing(self.name, self.plan)
 
     def program(self, m: Machine) -> None:
         """What each thread does."""

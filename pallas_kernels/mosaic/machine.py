@@ -177,6 +177,10 @@ class Machine(abc.ABC):
     ) -> None: ...
 
     @abc.abstractmethod
+    def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        """Asks for a line of `memory` to be brought into L2."""
+
+    @abc.abstractmethod
     def load_matrices(self, at: Reg, transposed: bool) -> list[Reg]:
         """ldmatrix: four 8x8 matrices of 16-bit elements. Lane `l` gives the address of row `l`."""
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from analysis.dtypes import F32
+from analysis.terms import find
 from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.evaluate import Scope, instruction
 from pallas_kernels.mosaic.machine import Matrix, Reg, join
 from pallas_kernels.mosaic.pipeline import Ring, k_loop
-from pallas_kernels.mosaic.plan import Operand, Route, Stretch
+from pallas_kernels.mosaic.plan import Fragment, Operand, Route, Stretch
 
 
 class MainLoop:
@@ -28,10 +29,13 @@ class MainLoop:
         self._waits = Route.STAGED in routes or ring.plan.promotes
         self._width = config.block_k
         if self._in_registers:
-            self._width = min(64, config.block_k * len(rows) // 2)
+            self._width = min(config.unit_k, config.block_k * len(rows) // 2)
+        self._in_flight = 2 if self._in_registers and self._width == 16 else 1
+        self._lookahead = 2 if self._width == 16 else 1
+        self._fragments = find([operand.node for operand in stretch.operands], Fragment)
         along = {"along": ("lane", config.block_k)}
         self._units = [
-            {"i": row, "lane": lane, "unit": (top, block, first, self._width), **along}
+            {"i": row, "lane": lane, "unit": (block, first, self._width), **along}
             for first in range(0, config.block_k, self._width)
             for lane in [fragments.columns(m, first, self._width)]
             for block, row in enumerate(rows)
@@ -62,11 +66,15 @@ class MainLoop:
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
-        scope = scope.bind(stage=ring.stage(slot))
+        reader = fragments.Reader(self._stretch.tiles, stage := ring.stage(slot), self._top)
+        scope = scope.bind(stage=stage, fragments=reader)
         self._stage_operands(scope)
         sums = list(totals)
         for index, unit in enumerate(self._units):
-            block, first = unit["unit"][1:3]
+            block, first, _ = unit["unit"]
+            for coming in self._units[index : index + 1 + self._lookahead]:
+                for fragment in self._fragments:
+                    reader.words(fragment.tile, *coming["unit"])
             lefts = {
                 a: scope.bind(**unit).pair(a.node).spread((self._width // 8, 2, 1))
                 for a in self._stretch.operands
@@ -77,8 +85,8 @@ class MainLoop:
             sums[block] = self._multiply(scope, sums[block], lefts, block, first)
             if self._in_registers or unit is self._units[-1]:
                 m.commit_products()
-                m.await_products(1)
-                if not self._waits and (index == 0 or not self._in_registers):
+                m.await_products(self._in_flight)
+                if not self._waits and (index == self._in_flight - 1 or not self._in_registers):
                     m.arrive(ring.empty(held), number.op("setp.gt.s32", 0))
         if self._waits:
             sums = m.await_products(0, sums)

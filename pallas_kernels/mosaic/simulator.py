@@ -119,6 +119,9 @@ class Simulator(Machine):
             places, data, wanted = np.broadcast_arrays(places, data.view(U8), wanted)
             self._shared(places[wanted], data[wanted])
 
+    def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        self.load(memory, at, memory.itemsize, mask)
+
     def _matrix_places(self, at: Reg, transposed: bool) -> list[np.ndarray]:
         """For each of four matrices, the addresses of each thread's four bytes."""
         rows = np.broadcast_to(self._index(at), (*at.shape, WARPGROUP))

@@ -26,6 +26,14 @@ _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (6
 _THIN = ((16, 128), (16, 64), (32, 128), (128, 32), (128, 16), (64, 16), (16, 32), (16, 16), (32, 32))
 
 
+FIT = {
+    "clock": 0.89, "bandwidth": 0.97, "start": 1.8, "exact": 20.0, "wgmma": 1.05, "mma": 2.2,
+    "issue": 1.3, "hidden": 0.7, "load_rate": 48.0, "wait": 350.0, "computed_wait": 600.0,
+    "exposed": 0.5, "step": 30.0, "epilogue": 1.0, "store_rate": 32.0, "tile": 2600.0,
+    "sharing": 0.8,
+}  # fmt: skip
+
+
 def families(fusion: GemmFusion) -> Iterator[TritonConfig]:
     """The product as written, and transposed if that puts the only prologue on the left."""
     yield TritonConfig(128, 128, 64, 3)
@@ -95,21 +103,23 @@ def work(fusion: GemmFusion) -> Work:
 
 
 def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device) -> float:
-    fusion = oriented(fusion, config)
+    fusion, fit = oriented(fusion, config), FIT
     m, n, k = config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize
-    slowdown = 20 if fusion.exact else 1.15 if m >= 64 else 2.2
+    slowdown = fit["exact" if fusion.exact else "wgmma" if m >= 64 else "mma"]
     tensor = m / 64 * k * size / 32 * max(columns, 32 + columns / 2) / 2 * slowdown
-    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128 * 1.3
+    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128 * fit["issue"]
     loaded = k * (m * work.lhs.size + n * work.rhs.size)
     registers = (m * columns / (32 * config.warps) + 56) * 32 * config.warps
     tiles = timing.tiles(fusion, config)
-    fit = min(device.shared_memory / max(loaded * config.stages, 1), 65536 / registers, 8)
-    resident = max(min(int(fit), ceil_div(tiles, device.cores)), 1)
+    room = min(device.shared_memory / max(loaded * config.stages, 1), 65536 / registers, 8)
+    resident = max(min(int(room), ceil_div(tiles, device.cores)), 1)
     # Blocks on one core hide each other's waits: for memory, for prologues and for epilogues.
-    busy = timing.overlapped(tensor + issue * (1 if resident == 1 else 0.7), loaded / 48)
-    wait = 1100 / max(config.stages - 1, 1) if not work.lhs.instructions + work.rhs.instructions else 700
-    step = max(busy + 30, wait / resident)
-    epilogue = m * n * work.epilogue / 128 * fusion.r + timing.result_bytes(fusion) / tiles / 32
-    tile = step * timing.steps(fusion, config) + (2600 + epilogue) / resident**0.8
-    return timing.finish(fusion, config, device, ceil_div(tiles, device.cores) * tile, start=timing.LAUNCH)
+    busy = timing.overlapped(tensor + issue * (1 if resident == 1 else fit["hidden"]), loaded / fit["load_rate"])
+    wait = fit["computed_wait"] if work.lhs.instructions + work.rhs.instructions else fit["wait"]
+    step = timing.overlapped(busy + fit["step"], (wait + busy * fit["exposed"]) / resident)
+    epilogue = m * n * work.epilogue / 128 * fusion.r * fit["epilogue"]
+    epilogue += timing.result_bytes(fusion) / tiles / fit["store_rate"]
+    tile = step * timing.steps(fusion, config) + (fit["tile"] + epilogue) / resident ** fit["sharing"]
+    cycles = ceil_div(tiles, device.cores) * tile * fit["clock"]
+    return timing.finish(fusion, config, device, cycles, fit["start"] * 1e-6, fit["bandwidth"])

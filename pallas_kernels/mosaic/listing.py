@@ -1,0 +1,185 @@
+"""A Mosaic kernel's plan as text. The kernel is built from the same plan, and has no source."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from analysis import dtypes
+from analysis.guard import ALWAYS, NEVER, Guard
+from analysis.index import Div, Index, Mod, Read
+from analysis.nodes import Accumulator, Apply, Constant, Holds, Load, Node, Position
+from analysis.terms import Term, walk
+from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route, Stretch
+from pallas_kernels.mosaic.tiles import Tile
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
+_LONGEST = 60  # Characters of a subexpression that is not given a name.
+
+
+class _Speller:
+    """Spells the terms under `roots`. One that is long or used twice gets a line of its own."""
+
+    def __init__(self, roots: Any) -> None:
+        self._lines: list[str] = []
+        self._spelt: dict[Term, str] = {}
+        self._named = 0
+        self._uses = collections.Counter(child for term in walk(roots) for child in term.children)
+
+    def statement(self, text: str) -> list[str]:
+        """`text`, after the definitions of the names that are new in it."""
+        lines, self._lines = [*self._lines, text], []
+        return lines
+
+    def __call__(self, root: Term) -> str:
+        for term in walk(root):
+            if term not in self._spelt:
+                text = self._spell(term)
+                shared = self._uses[term] > 1 and isinstance(term, Apply | Load)
+                if isinstance(term, Node) and (shared or len(text) > _LONGEST):
+                    name, self._named = f"v{self._named}", self._named + 1
+                    self._lines.append(f"{name} = {text}")
+                    text = name
+                self._spelt[term] = text
+        return self._spelt[root]
+
+    def where(self, guard: Guard) -> str:
+        return "" if guard is ALWAYS else f" where {self(guard)}"
+
+    def _spell(self, term: Term) -> str:
+        of = self._spelt
+        match term:
+            case Index(terms, offset):
+                parts = [of[atom] if stride == 1 else f"{stride}*{of[atom]}" for atom, stride in terms]
+                return " + ".join(parts + [str(offset)] * bool(offset or not parts)).replace("+ -", "- ")
+            case Div(numerator, divisor) | Mod(numerator, divisor):
+                inside = f"({of[numerator]})" if len(numerator.terms) + bool(numerator.offset) > 1 else of[numerator]
+                return f"({inside} {'//' if isinstance(term, Div) else '%'} {divisor})"
+            case Read(value, lo, hi):
+                return f"clamp({of[value]}, {lo}, {hi})"
+            case Guard(conditions):
+                return " and ".join(f"{of[condition]} >= 0" for condition in conditions) or "True"
+            case Constant(_, text):
+                return text
+            case Accumulator(_, number):
+                return f"acc{number}"
+            case Fragment(_, tile):
+                return f"ldmatrix(tile{tile})"
+            case Load(_, array, address, guard):
+                name = f"tile{~array}" if array < 0 else f"in{array}"
+                return f"{name}[{of[address]}{'' if guard is ALWAYS else f' where {of[guard]}'}]"
+            case Position(_, inner) | Holds(_, inner):
+                return f"({of[inner]})"
+            case Apply(_, op, (a, b), ()) if op in _INFIX:
+                return f"({of[a]} {_INFIX[op]} {of[b]})"
+            case Apply(dtype, op, args, params):
+                name = {"convert": _type(dtype), "bitcast": f"as_{_type(dtype)}"}.get(op, op)
+                return f"{name}({', '.join([*(of[arg] for arg in args), *map(str, params)])})"
+            case Node():
+                fields = (of[f] if isinstance(f, Term) else str(f) for f in term.fields[1:])
+                return f"{type(term).__name__.lower()}({', '.join(fields)})"
+        return str(term)
+
+
+def _type(dtype: dtypes.DType) -> str:
+    return dtypes.NAMES.get(dtype, str(dtype))
+
+
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
+    layout = tile.layout
+    shape = f"{layout.rows} rows of {layout.width} B, swizzle {layout.swizzle}"
+    if tile.box is None:
+        how = f"threads copy in{tile.array}[{spell(tile.address)}{spell.where(tile.guard)}]"
+    else:
+        how = f"TMA from in{tile.array}[{spell(tile.box.corner)}], rows {tile.box.stride} apart"
+        how += "; threads copy the last step" * (zeroed and not tile.box.zero_tail)
+    return spell.statement(f"tile{number} ({' by '.join(tile.lanes)}; {shape}): {how}")
+
+
+def _operand(name: str, operand: Operand, stretch: Stretch, spell: _Speller) -> list[str]:
+    kind = f"{name} ({_type(operand.dtype)}"
+    if operand.node is None:
+        number = [tile.layout for tile in stretch.tiles].index(operand.layout)  # type: ignore[arg-type]
+        return [f"{kind}, direct{', transposed' * operand.transposed}) = tile{number}"]
+    route = "in registers" if operand.route is Route.REGISTERS else "staged in shared memory"
+    return spell.statement(f"{kind}, {route}) = {spell(operand.node)}")
+
+
+def _loop(stretch: Stretch) -> Iterator[str]:
+    k = stretch.k
+    spell = _Speller(stretch.operands)
+    for pointer in k.pointers.values():
+        yield from spell.statement(f"{pointer.name} = {spell(pointer.start)}")
+    yield from spell.statement(f"for step in range({spell(k.first)}, {spell(k.first + k.count)}):")
+
+    def produce() -> Iterator[str]:
+        for number, tile in enumerate(stretch.tiles):
+            yield from _load(number, tile, number in stretch.zeroed, spell)
+
+    def consume() -> Iterator[str]:
+        names: dict[Operand, str] = {}
+        for product in stretch.products:
+            for side, operand in (("a", product.a), ("b", product.b)):
+                if operand not in names:
+                    names[operand] = f"{side}{sum(name[0] == side for name in names.values())}"
+                    yield from _operand(names[operand], operand, stretch, spell)
+            sums = ", ".join(f"acc{product.first + i}" for i in range(product.count))
+            beside = f" and the {product.count - 1} beside it" * (product.count > 1)
+            yield f"{sums} += wgmma({names[product.a]}, {names[product.b]}{beside})"
+
+    if stretch.tiles:
+        yield "  producer, once a stage is empty:"
+        yield from _indented(_indented(produce()))
+    yield "  consumers, once it is full:" if stretch.tiles else "  consumers:"
+    yield from _indented(_indented(consume()))
+    for pointer in k.pointers.values():
+        yield from _indented(iter(spell.statement(f"{pointer.name} += {spell(pointer.advance)}")))
+
+
+def _tile(plan: Plan) -> Iterator[str]:
+    outputs = plan.outputs
+    spell = _Speller((outputs.stores, outputs.summed))
+    for name, value in plan.schedule.names:
+        yield from spell.statement(f"{name} = {spell(value)}")
+
+    def products() -> Iterator[str]:
+        for stretch in plan.stretches:
+            yield from _loop(stretch)
+        for number, value in enumerate(outputs.summed, plan.fusion.products):
+            yield from spell.statement(f"acc{number} += {spell(value)}")
+
+    def stores() -> Iterator[str]:
+        for store in (store for store in outputs.stores if store.guard is not NEVER):
+            place = f"out{store.buffer}[{spell(store.address)}{spell.where(store.guard)}]"
+            yield from spell.statement(f"{place} = {spell(store.value)}")
+
+    if outputs.summed:
+        yield f"for r in range({plan.fusion.r}):"
+    yield from _indented(products()) if outputs.summed else products()
+    yield "consumers:"
+    yield from _indented(stores())
+
+
+def listing(name: str, plan: Plan) -> str:
+    """The roles, the ring, how each tile is loaded and multiplied, the pointers, and the stores."""
+    config, schedule = plan.config, plan.schedule
+    inputs = [*plan.fusion.inputs, *filter(None, [schedule.table])]
+    sharing = "take tiles in turn" if config.pingpong else f"take {plan.rows} rows of a tile each"
+    pairs = f" in pairs along {config.cluster}" * (plan.blocks > 1)
+    lines = [
+        f"kernel {name} ({config})",
+        *(f"  in{i}: {array}{' padded by XLA' * (i in plan.lengths)}" for i, array in enumerate(inputs)),
+        *(f"  out{i}: {array}" for i, array in enumerate(plan.outputs.buffers)),
+        f"  grid: {plan.clusters * plan.blocks} persistent blocks{pairs}",
+        f"  roles: a producer warpgroup, and two consumers that {sharing}",
+        f"  ring: {plan.stages} stages of {plan.stage} B, in {plan.shared_memory} B of shared memory",
+        f"  lanes: i < {config.block_m}, j < {config.block_n}, and lane < {config.block_k} along k",
+        f"for tile in this block's share of {schedule.tiles}:",
+        *_indented(_tile(plan)),
+    ]
+    return "\n".join([*lines, ""])
