@@ -28,7 +28,8 @@ def integers(*shape, dtype=np.float32, seed=0):
 
 
 def equations(program):
-    return jax.make_jaxpr(program)(*program.arg_specs).eqns
+    (call,) = jax.make_jaxpr(program)(*program.arg_specs).eqns
+    return call.params["jaxpr"].eqns
 
 
 def primitives(program):

@@ -6,6 +6,7 @@ verified: lax checks the operands, and each result must have the type that the t
 """
 
 import functools
+import types
 from collections.abc import Callable, Generator, Sequence
 
 import jax
@@ -23,6 +24,7 @@ _ANNOTATIONS = frozenset(
 )
 # What lax raises for operands or attributes that make no sense, or a rule for a misplaced tuple.
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError)
+_CALL = compile("function(*args)", "", "eval")
 
 type _Frame = Generator[tuple[Computation, Sequence[Value]], Value, Value]
 
@@ -56,8 +58,7 @@ def _frame(computation: Computation, arguments: Sequence[Value]) -> _Frame:
             else:
                 result = None
             with jax.named_scope(instruction.name):
-                result = _apply(instruction, operands) if result is None else result
-                values[instruction] = _conform(result, instruction.type)
+                values[instruction] = _at(instruction, _finish, instruction, operands, result)
         except HloError:
             raise
         except (*_MALFORMED, NotImplementedError) as error:
@@ -65,6 +66,25 @@ def _frame(computation: Computation, arguments: Sequence[Value]) -> _Frame:
                 str(error) or "its operands or attributes are invalid"
             ) from error
     return values[computation.root]
+
+
+def _at(instruction: Instruction, function: Callable[..., Value], *args: Value) -> Value:
+    """Calls `function` from a frame that has the instruction's file, line and name.
+
+    JAX takes each equation's source from the innermost frame outside its libraries, so reports and
+    errors then point into the module, and not at whoever loaded it.
+    """
+    code = _CALL.replace(
+        co_filename=instruction.file,
+        co_firstlineno=instruction.line or 0,
+        co_name=instruction.name,
+        co_qualname=instruction.name,
+    )
+    return types.FunctionType(code, {"function": function, "args": args})()
+
+
+def _finish(instruction: Instruction, operands: Sequence[Value], result: Value | None) -> Value:
+    return _conform(_apply(instruction, operands) if result is None else result, instruction.type)
 
 
 def _is_call(instruction: Instruction) -> bool:

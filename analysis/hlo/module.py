@@ -40,6 +40,7 @@ type Type = ArrayType | tuple[Type, ...]
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Instruction:
     name: str
+    file: str
     line: int | None
     opcode: str
     type: Type
@@ -74,7 +75,7 @@ class Module:
     has_64_bit_types: bool
 
 
-def read_module(data: bytes, definitions: Sequence[tuple[str, int]]) -> Module:
+def read_module(data: bytes, definitions: Sequence[tuple[str, int]], file: str) -> Module:
     """Decodes an `HloModuleProto`, given the name and line of each instruction in its text."""
     message = proto.Message(proto.MODULE, data)
     bodies = [(computation, computation.instructions) for computation in message.computations]
@@ -92,6 +93,7 @@ def read_module(data: bytes, definitions: Sequence[tuple[str, int]]) -> Module:
             types.add(result_type)
             instructions[fields.id] = Instruction(
                 name,
+                file,
                 line,
                 fields.opcode,
                 result_type,

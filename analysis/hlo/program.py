@@ -29,8 +29,8 @@ class HloProgram:
     """A module's entry computation as a traceable function. `load_hlo` makes one.
 
     It takes arrays in parameter order, with the elements of a tuple parameter as separate
-    arguments, and returns an array or a nested tuple as the root does. Its jaxpr has no calls or
-    fusions, and the name stack of each equation ends with the name of its instruction.
+    arguments, and returns an array or a nested tuple as the root does. Its jaxpr is one `jit`
+    with no calls or fusions inside, and each equation has the line and the name of its instruction.
 
     64-bit values inside the module keep their width. 64-bit arguments are narrowed on the way in,
     as for any JAX function, unless `jax_enable_x64` is set.
@@ -47,7 +47,7 @@ class HloProgram:
         self.__name__ = module.name
         self.arg_specs: tuple[jax.ShapeDtypeStruct, ...] = tuple(array.spec for array in arrays)
         # Tracing verifies the module, and jit keeps the jaxpr for the calls that follow.
-        self._function = jax.jit(self._evaluate, inline=jax.Inline.JAX_EARLY)
+        self._function = jax.jit(self._evaluate)
         self._function.trace(*self.arg_specs)
 
     def __call__(self, *args: Value) -> Value:
@@ -80,11 +80,12 @@ class HloProgram:
                 )
 
 
-def load_hlo(text: str | bytes) -> HloProgram:
+def load_hlo(text: str | bytes, filename: str = "<hlo>") -> HloProgram:
     """Reads HLO text, or the StableHLO that `jax.jit(f).lower(...).as_text()` prints.
 
     `HloModule`, `ENTRY`, `ROOT`, `%`, operand types and even the computation's braces are optional,
     and the module may sit in a Markdown fence. Bytes are UTF-8, or UTF-16 with a byte-order mark.
+    Reports place an operation as `filename:line (instruction)`. StableHLO's lines are lost, and 0.
 
     An operation that the reader does not know, such as a cuBLAS call or a constant printed as
     `{...}`, becomes the primitive `opaque_hlo`. It can be traced, and raises `HloError` if it is
@@ -97,6 +98,6 @@ def load_hlo(text: str | bytes) -> HloProgram:
     source = clean(text)
     data = parse(source)
     try:
-        return HloProgram(read_module(data, source.definitions()))
+        return HloProgram(read_module(data, source.definitions(), filename))
     except RecursionError:
         raise HloError("tuples, loops or conditionals are nested too deeply to trace") from None
