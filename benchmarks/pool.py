@@ -6,6 +6,7 @@ kernel that faults from taking the other results with it.
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
 import multiprocessing
 import os
@@ -24,16 +25,29 @@ type Prepare = Callable[[Any], Callable[[], Record]]
 _PATIENCE = 240.0
 
 
-def _work(prepare: Prepare, tasks: Any, results: Any, timing: Any, deadline: float, lock: str) -> None:
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """Processes that share a list of tasks. Each calls `warm_up` after it has compiled its last."""
+
+    prepare: Prepare
+    tasks: Sequence[Any]
+    jobs: int
+    warm_up: Callable[[], None] | None = None
+
+
+def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lock: str) -> None:
     # Workers share one GPU, so each gives memory back as soon as it can.
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     ready = []
     while time.time() < deadline and (task := tasks.get()) is not None:
         faulthandler.dump_traceback_later(min(_PATIENCE, deadline - time.time() + 40), exit=True)
         try:
-            ready.append((task, prepare(task)))
+            ready.append((task, team.prepare(task)))
+            results.put({"compiled": task})
         except Exception:  # Reported with the results: one failure must not end a long run.
             results.put({"task": task, "error": traceback.format_exc()[-1500:]})
+    if ready and team.warm_up:
+        team.warm_up()
     faulthandler.cancel_dump_traceback_later()
     results.put(os.getpid())
     timing.wait()
@@ -49,15 +63,31 @@ def _work(prepare: Prepare, tasks: Any, results: Any, timing: Any, deadline: flo
     os._exit(0)  # Tearing CUDA down would disturb the next worker's timings.
 
 
-def run(prepare: Prepare, tasks: Sequence[Any], jobs: int, seconds: float, lock: str) -> Iterator[Record]:
+def run(
+    prepare: Prepare, tasks: Sequence[Any], jobs: int, seconds: float, lock: str
+) -> Iterator[Record]:
     """A record for each task that was started within `seconds`."""
+    return run_teams([Team(prepare, tasks, jobs)], seconds, lock)
+
+
+def run_teams(
+    teams: Sequence[Team],
+    seconds: float,
+    lock: str,
+    on_compiled: Callable[[Any], None] = lambda task: None,
+) -> Iterator[Record]:
+    """`run`, for kinds of task that cannot share a process."""
     context = multiprocessing.get_context("spawn")
-    pending, results, timing = context.Queue(), context.Queue(), context.Event()
-    for task in (*tasks, *[None] * jobs):
-        pending.put(task)
-    pending.cancel_join_thread()
-    arguments = (prepare, pending, results, timing, time.time() + seconds, lock)
-    workers = [context.Process(target=_work, args=arguments) for _ in range(min(jobs, len(tasks)))]
+    results, timing = context.Queue(), context.Event()
+    queues = [context.Queue() for _ in teams]
+    workers = []
+    for team, pending in zip(teams, queues, strict=True):
+        for task in (*team.tasks, *[None] * team.jobs):
+            pending.put(task)
+        pending.cancel_join_thread()
+        arguments = (team, pending, results, timing, time.time() + seconds, lock)
+        count = min(team.jobs, len(team.tasks))
+        workers += [context.Process(target=_work, args=arguments) for _ in range(count)]
     for worker in workers:
         worker.start()
     prepared = set()
@@ -73,5 +103,7 @@ def run(prepare: Prepare, tasks: Sequence[Any], jobs: int, seconds: float, lock:
             continue
         if isinstance(result, int):
             prepared.add(result)
+        elif "compiled" in result:
+            on_compiled(result["compiled"])
         else:
             yield result

@@ -1,0 +1,198 @@
+"""The benchmark's rows: for each, its arguments and the programs that compete on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fusion
+from benchmarks.extras import EXTRAS
+from benchmarks.results import BASELINE, FIRST_CALL, OURS, XLA_FLAGS
+from benchmarks.workloads import F32, WORKLOADS, Draw, Workload, int4_group
+
+_MODELS = ("llama_decode", "moe_train", "dense_train")
+_INT4_ROWS = (1, 3, 16, 33, 64, 65, 96, 128, 256, 512, 1024, 4096)
+_COPIES = {
+    f"copy_{pieces}_{side}": (pieces, axis)
+    for side, axis in (("first", 0), ("last", 1))
+    for pieces in (2, 8, 64)
+}
+SECTIONS: dict[str, tuple[str, ...]] = {
+    "workloads": tuple(WORKLOADS),
+    "peers": tuple(WORKLOADS),
+    "splits": ("dsplit", "dsplit_dot", *_COPIES),
+    "int4": tuple(f"int4_{rows}" for rows in _INT4_ROWS),
+    "extras": tuple(EXTRAS),
+    "models": (*_MODELS, *(name + FIRST_CALL for name in _MODELS)),
+}
+# Roughly by the time they take to compile. These start first, so that none is the last to end.
+SLOWEST = (
+    *("moe_train", "dense_train", "llama_decode", *(name + FIRST_CALL for name in _MODELS)),
+    *("moe_grad", "moe", "mlp_grad", "cross_entropy_grad", "lm_head", "ragged", "nearest"),
+)
+# XLA's autotuner takes tens of GB for these, so those with one name compile in turn.
+_TURNS = {"moe": "experts", "moe_grad": "experts", "lm_head": "logits", "nearest": "logits"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One row, and the settings to run it under. `scratch` is a folder that all workers share."""
+
+    section: str
+    name: str
+    size: str = "full"
+    backend: str = "auto"
+    flags: bool = True
+    torch_mode: str = "default"
+    rounds: int = 5
+    scratch: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A program to time.
+
+    Attributes:
+        fuse: whether it runs under `fusion.fuse`.
+        options: XLA's options for this compilation alone.
+        repack: turns the case's arguments into this program's, outside the timing.
+        checked: whether it must give the baseline's result.
+    """
+
+    fn: Callable[..., Any]
+    fuse: bool = False
+    options: Mapping[str, Any] | None = None
+    repack: Callable[..., tuple] = lambda *args: args
+    checked: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Contenders, of which the one named `BASELINE` gives the expected result.
+
+    Attributes:
+        make: makes the arguments, the same ones each time.
+        tolerance: the largest relative difference of a right result. That of bf16 programs which
+            round in different places is a few times 2**-8.
+        result: the part of the output to compare.
+        turn: the name of a lock to hold while XLA compiles the plain program.
+    """
+
+    make: Callable[[], tuple]
+    contenders: dict[str, Contender]
+    flops: int = 0
+    tolerance: float = 0.02
+    result: Callable[[Any], Any] = lambda output: output
+    turn: str | None = None
+
+
+def _pair(fn: Callable[..., Any]) -> dict[str, Contender]:
+    return {BASELINE: Contender(fn), OURS: Contender(fn, fuse=True)}
+
+
+def _plain_case(workload: Workload, task: Task) -> Case:
+    make = functools.partial(workload.args, task.size)
+    return Case(make, _pair(workload.fn), workload.flops(task.size), turn=_TURNS.get(task.name))
+
+
+def _flagged(fn: Callable[..., Any], *names: str) -> dict[str, Contender]:
+    return {name: Contender(fn, options={XLA_FLAGS[name]: True}) for name in names}
+
+
+def _tokamax(name: str) -> dict[str, Contender]:
+    if name not in ("ragged", "swiglu") or not importlib.util.find_spec("tokamax"):
+        return {}
+    import tokamax
+
+    if name == "ragged":
+        return {"Tokamax": Contender(tokamax.ragged_dot)}
+    gated = functools.partial(tokamax.gated_linear_unit, activation=jax.nn.silu)
+    return {"Tokamax": Contender(gated, repack=lambda x, w: (x, w.reshape(len(w), 2, -1)))}
+
+
+def _workload(task: Task) -> Case:
+    workload = WORKLOADS[task.name]
+    case = _plain_case(workload, task)
+    if task.flags and workload.family != "partition":
+        case.contenders.update(_flagged(workload.fn, "XLA v2"))
+    if task.flags and task.name.startswith(("int", "fp8")):
+        case.contenders.update(_flagged(workload.fn, "XLA sub"))
+    case.contenders.update(_tokamax(task.name))
+    return case
+
+
+def _dsplit(task: Task) -> Case:
+    batch, rows, depth = (16, 2048, 1024) if task.size == "full" else (2, 35, 72)
+
+    def make() -> tuple:
+        draw = Draw(0)
+        return draw.normal(batch, rows, 3 * depth), draw.weight(depth, depth)
+
+    def program(dsplit: Callable[..., Any]) -> Callable[..., Any]:
+        if task.name == "dsplit":
+            return lambda x, w: dsplit(x, 3)
+        return lambda x, w: dsplit(x, 3)[1] @ w
+
+    contenders = {
+        BASELINE: Contender(program(jnp.dsplit)),
+        OURS: Contender(program(fusion.dsplit), fuse=True),
+    }
+    return Case(make, contenders, tolerance=0 if task.name == "dsplit" else Case.tolerance)
+
+
+def _split(task: Task) -> Case:
+    if task.name not in _COPIES:
+        return _dsplit(task)
+    pieces, axis = _COPIES[task.name]
+    side = 16384 if task.size == "full" else 128
+    sizes = [side // pieces] * pieces
+    contenders = {
+        BASELINE: Contender(lambda x: jnp.split(x, pieces, axis)),
+        OURS: Contender(lambda x: fusion.split_with_sizes_copy(x, sizes, axis)),
+        # XLA gives a true copy to the copy engine, which runs no kernel for the stopwatch to see.
+        "copy": Contender(jnp.negative, checked=False),
+    }
+    return Case(lambda: (Draw(0).normal(side, side, dtype=F32),), contenders, tolerance=0)
+
+
+@jax.jit
+def _dequantised(x: jax.Array, w: jax.Array, scale: jax.Array) -> tuple:
+    return x, w.astype(x.dtype) * jnp.repeat(scale, len(w) // len(scale), axis=0)
+
+
+def _int4(task: Task) -> Case:
+    workload = WORKLOADS["int4_decode"]
+    _, k, n = getattr(workload, task.size)
+    sizes = int(task.name.removeprefix("int4_")), k, n
+    contenders = _pair(int4_group) | {"bf16": Contender(jnp.matmul, repack=_dequantised)}
+    return Case(lambda: workload.make(Draw(0), *sizes), contenders, workload.flops_of(*sizes))
+
+
+def _model(task: Task) -> Case:
+    from benchmarks.models import MODELS  # Needs Flax and Optax, unlike the other sections.
+
+    model = MODELS[task.name.removesuffix(FIRST_CALL)]
+    contenders = _pair(model.fn)
+    if task.name.endswith(FIRST_CALL):
+        # Beside the baseline, `fuse` would find the traces and XLA's tuning results in caches.
+        del contenders[BASELINE]
+    make = functools.partial(model.args, task.size)
+    # Differences in rounding add up over the layers.
+    return Case(make, contenders, tolerance=0.05, result=lambda output: output[0])
+
+
+def build(task: Task) -> Case:
+    builders: dict[str, Callable[[Task], Case]] = {
+        "workloads": _workload,
+        "splits": _split,
+        "int4": _int4,
+        "extras": lambda task: _plain_case(EXTRAS[task.name], task),
+        "models": _model,
+    }
+    return builders[task.section](task)
