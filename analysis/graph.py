@@ -223,8 +223,10 @@ class Graph:
             return [self._known[key]]
         outputs = [Value.of(var.aval) for var in eqn.outvars]
         op = Op(eqn.primitive, eqn.params, inputs, outputs, eqn, source, bool(eqn.effects))
-        if (pieces := _pieces(eqn)) is not None and inputs[0].shape == inputs[0].aval.shape:
-            self.ops += _slices(op, pieces)
+        pieces = _pieces(eqn)
+        if pieces is not None and not compat.mesh_axes(inputs[0].aval)[eqn.params["axis"]]:
+            with eqn.ctx.manager:
+                self.ops += _slices(op, pieces)
         else:
             self.ops.append(op.connect())
         if is_cast:
@@ -235,7 +237,7 @@ class Graph:
 def _slices(op: Op, pieces: Sequence[tuple[int, int]]) -> Iterator[Op]:
     (whole,), axis = op.inputs, op.params["axis"]
     for (start, stop), result in zip(pieces, op.outputs, strict=True):
-        starts, stops = [0] * len(whole.shape), list(whole.shape)
+        starts, stops = [0] * len(whole.shape), list(whole.aval.shape)
         starts[axis], stops[axis] = start, stop
         params = {"start_indices": tuple(starts), "limit_indices": tuple(stops), "strides": None}
         if op.name == "unstack":

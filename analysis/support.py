@@ -13,6 +13,11 @@ from analysis.reasons import Refusal
 RECOMPUTABLE = elementwise.NAMES | frozenset(movement.PULL)
 _KNOWN = RECOMPUTABLE | products.NAMES | frozenset(reductions.KINDS)
 
+AUTOMATIC_MESH = Refusal(
+    "XLA partitions this program over an automatic mesh, and would gather a kernel's operands",
+    "use explicit mesh axes, or jax.shard_map",
+)
+
 
 def obstacle(op: Op) -> Refusal | None:
     """Why no kernel can hold `op`, if none can."""
@@ -36,6 +41,9 @@ def obstacle(op: Op) -> Refusal | None:
         return Refusal("it changes the width of elements", "unpack with shifts and masks")
     if op.name in reductions.KINDS and op.inputs[0].dtype not in reductions.TYPES:
         return Refusal(f"kernels do not reduce {op.inputs[0].dtype} values")
+    mesh = op.output.aval.sharding.mesh
+    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return AUTOMATIC_MESH
     sharded = any(v.shape != v.aval.shape for v in (*op.inputs, op.output))
     if (sharded and not _is_local(op)) or op.output.aval.mat.unreduced:
         return Refusal("it moves data between devices", "put the layer inside jax.shard_map")
@@ -74,7 +82,7 @@ def _is_local(op: Op) -> bool:
         return not out[op.params["dimension"]]
     if op.name == "transpose":
         return True
-    if op.name not in elementwise.NAMES | {"broadcast_in_dim", "slice", "concatenate"}:
+    if op.name not in elementwise.NAMES | {"broadcast_in_dim", "slice", "dynamic_slice", "concatenate"}:
         return False
     whole = op.output.aval.shape
     for value in op.inputs:

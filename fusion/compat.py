@@ -1,10 +1,16 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
 import jax
 from jax import lax
+from jax._src import checkify as _checkify
+from jax._src.interpreters import ad as _ad
 
 # Resolves a precision against `jax_default_matmul_precision`, as `lax.dot_general` does.
 from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
+from jax.extend.core import Jaxpr, Primitive
 
 
 def slice_in_dim(x: jax.Array, start: int, stop: int, axis: int) -> jax.Array:
@@ -14,3 +20,65 @@ def slice_in_dim(x: jax.Array, start: int, stop: int, axis: int) -> jax.Array:
     """
     piece = lax.slice_in_dim(x, start, stop, axis=axis)
     return piece if piece.size else lax.full_like(piece, 0)
+
+
+class Linearized(NamedTuple):
+    """A jaxpr split for reverse mode.
+
+    Attributes:
+        forward: from the inputs to the results, the residuals, and the structured residuals.
+        tangent: from the residuals, the nonzero tangents and the structured residuals.
+        forwarded: for each residual that `tangent` takes, the input that it is, or None.
+        nonzero: which results have a tangent.
+        structured: the tree of the residuals that a user's rule wants kept as they are.
+    """
+
+    forward: Jaxpr
+    tangent: Jaxpr
+    forwarded: Sequence[int | None]
+    nonzero: Sequence[bool]
+    structured: Any
+
+
+def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized:
+    """What JAX's own rule for a call starts from. No public function returns both halves."""
+    forward, types, nonzero_out, forwarded, tangent = _ad.linearize_jaxpr(
+        jaxpr,
+        nonzero,
+        allow_fwds=[False] * len(jaxpr.consts) + [True] * len(nonzero),
+        is_vjp=is_vjp,
+    )
+    return Linearized(forward, tangent, forwarded, nonzero_out, types.unpack()[2])
+
+
+def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """The table of linearisation rules is private."""
+    _ad.primitive_linearizations[primitive] = rule
+
+
+def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any]]) -> None:
+    """Makes `checkify` look inside a call, and run the checked body by `call(fn, args, **params)`.
+
+    The table of `checkify` rules is private.
+    """
+
+    def rule(ctx: Any, error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
+        trees = []
+
+        def checked(*args: Any) -> list[Any]:
+            after, results = _checkify.checkify_jaxpr(
+                ctx, params["call_jaxpr"], enabled, error, *args
+            )
+            leaves, tree = jax.tree.flatten((after, list(results)))
+            trees.append(tree)
+            return leaves
+
+        leaves = call(checked, args, **params)
+        return trees[0].unflatten(leaves)
+
+    _checkify.error_checks[primitive] = rule
+
+
+def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:
+    """The constants, the carry and the stacks of a `scan`, which a private tree type tells apart."""
+    return [list(part) for part in params["ft_in"].update(operands).unpack()]

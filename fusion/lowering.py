@@ -18,7 +18,6 @@ from analysis import compat, products
 from analysis.driver import Decision, gemm_fusion_p
 from analysis.graph import Op, evaluate
 from analysis.reasons import Refusal
-from analysis.summary import bodies
 from fusion import region, targets
 from fusion.grouped import grouped_dot_p, grouped_dot_reference
 from fusion.options import KernelBuildWarning, NotFusedError, Options
@@ -36,7 +35,9 @@ def kernel_name(decision: Decision[Choice]) -> str:
     dull = products.NAMES | {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
     words = list(dict.fromkeys(op.name for op in decision.ops if op.name not in dull))[:4]
     sizes = "x".join(str(n) for n in [gemm.b] * (gemm.b > 1) + [gemm.m, gemm.n, gemm.k])
-    return re.sub(r"\W", "_", "_".join(["grouped_gemm" if gemm.partition else "gemm", *words, sizes]))
+    return re.sub(
+        r"\W", "_", "_".join(["grouped_gemm" if gemm.partition else "gemm", *words, sizes])
+    )
 
 
 def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array]:
@@ -52,16 +53,22 @@ def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array
 def _on_each_shard(decision: Decision[Choice], kernel: Any) -> Any:
     """`kernel` for arrays on an explicit mesh."""
     avals = [value.aval for value in (*decision.inputs, *decision.outputs)]
-    if not targets.is_explicit(avals):
+    if (mesh := targets.explicit_mesh(avals)) is None:
         return kernel
 
     def local(*shards: jax.Array) -> list[jax.Array]:
         results = kernel(*shards)
         return jax.lax.psum(results, decision.summed_axes) if decision.summed_axes else results
 
-    mesh = next(aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
     specs, count = [aval.sharding.spec for aval in avals], len(decision.inputs)
-    return jax.shard_map(local, mesh=mesh, in_specs=tuple(specs[:count]), out_specs=specs[count:], check_vma=False)
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=tuple(specs[:count]),
+        out_specs=specs[count:],
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
 
 
 def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, decision: Decision[Choice]) -> Any:
@@ -70,10 +77,18 @@ def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, decision: Decision[
     failures: tuple[type[Exception], ...] = ()
     if options.backend == "auto" and not options.strict:
         failures = (NotImplementedError, ValueError, mlir.ir.MLIRError)
-        failures += triton_compat.build_errors() if choice.config.backend == "triton" and not options.interpret else ()
+        failures += (
+            triton_compat.build_errors()
+            if choice.config.backend == "triton" and not options.interpret
+            else ()
+        )
     try:
-        kernel = backends.build(decision.growth.fusion, choice.config, choice.device, name, options.interpret)
-        return mlir.lower_fun(_on_each_shard(decision, kernel.__call__))(ctx, *args)
+        kernel = backends.build(
+            decision.growth.fusion, choice.config, choice.device, name, options.interpret
+        )
+        return mlir.lower_fun(_on_each_shard(decision, jax.named_call(kernel.__call__, name=name)))(
+            ctx, *args
+        )
     except failures as error:
         message = f"The kernel {name} ({choice.config}) failed to build, so XLA runs it. Please report this: {error}"
         warnings.warn(message, KernelBuildWarning, stacklevel=1)
@@ -84,28 +99,15 @@ gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in de
 mlir.register_lowering(gemm_fusion_p, _lower_kernel)
 
 
-def has_products(jaxpr: core.Jaxpr) -> bool:
-    return any(
-        eqn.primitive.name in products.NAMES or any(map(has_products, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
-
-
 def _entered(op: Op, options: Options) -> Op:
     """A loop, a branch or the like, with each body in a region that is lowered in its own context."""
-    inner = [body for body in bodies(op.primitive, op.params) if has_products(body)]
-
-    def enter(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(enter, param))
-        if not any(param is body for body in inner):
-            return param
-        return region.around(param, options, op.eqn)
-
-    return dataclasses.replace(op, params={name: enter(p) for name, p in op.params.items()}) if inner else op
+    params = region.enter(op.primitive, op.params, options)
+    return op if params is op.params else dataclasses.replace(op, params=params)
 
 
-def _target(ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, is_cuda: bool) -> targets.Target:
+def _target(
+    ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, is_cuda: bool
+) -> targets.Target:
     device = targets.present() or H100
     if not is_cuda and not options.interpret:
         platform = (ctx.platforms or ctx.module_context.platforms)[0]
@@ -114,9 +116,15 @@ def _target(ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, 
                 f"backend={options.backend!r} needs an NVIDIA GPU, but this program is compiled for "
                 f'{platform}. Pass interpret=True to run the kernels on a CPU, or use backend="auto".'
             )
-        return targets.Target(device, Refusal(f"there are no kernels for {platform}", "pass interpret=True"))
+        return targets.Target(
+            device, Refusal(f"there are no kernels for {platform}", "pass interpret=True")
+        )
     if options.backend == "triton" and not options.interpret and not launch.available():
-        raise ImportError('backend="triton" needs Triton. Run `pip install jax-triton`, or use backend="auto".')
+        raise ImportError(
+            'backend="triton" needs Triton. Run `pip install jax-triton`, or use backend="auto".'
+        )
+    if options.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
+        return targets.Target(device, targets.EXPORTED)
     avals = [var.aval for var in (*jaxpr.invars, *jaxpr.outvars)]
     if targets.is_per_device(ctx.module_context.axis_context) or targets.is_explicit(avals):
         return targets.Target(device)
@@ -124,11 +132,23 @@ def _target(ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, 
 
 
 def _lower_region(
-    is_cuda: bool, ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: core.Jaxpr, options: Options
+    is_cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    call_jaxpr: core.Jaxpr,
+    options: Options,
 ) -> Any:
-    plan = make_plan(call_jaxpr, options, _target(ctx, call_jaxpr, options, is_cuda))
+    target = _target(ctx, call_jaxpr, options, is_cuda)
+    # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole
+    # module, equal layers share a kernel even if each is in a loop or a checkpoint of its own.
+    decisions = ctx.module_context.cached_primitive_lowerings.setdefault((options, target), {})
+    plan = make_plan(call_jaxpr, options, target, decisions)
     if options.strict and plan.declined:
-        raise NotFusedError("\n  ".join(["With strict=True, these products were left to XLA:", *map(str, plan.declined)]))
+        raise NotFusedError(
+            "\n  ".join(
+                ["With strict=True, these products were left to XLA:", *map(str, plan.declined)]
+            )
+        )
     graph = plan.graph
     ops = [_entered(op, options) for op in graph.ops]
     if not plan.fused and all(new is old for new, old in zip(ops, graph.ops, strict=True)):

@@ -14,7 +14,7 @@ from analysis.driver import Fused, fuse_products
 from analysis.graph import Graph, transparent_body
 from analysis.grow import Growth
 from analysis.reasons import Reason
-from fusion import planning
+from fusion import planning, scans
 from fusion.options import Options
 from fusion.planning import Choice
 from fusion.targets import Target
@@ -30,7 +30,10 @@ class Plan:
 
 
 def make_plan(
-    jaxpr: core.Jaxpr, options: Options, target: Target, decisions: dict[Hashable, Any] | None = None
+    jaxpr: core.Jaxpr,
+    options: Options,
+    target: Target,
+    decisions: dict[Hashable, Any] | None = None,
 ) -> Plan:
     def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
         if eqn.primitive.name == "fuse":  # One with other options keeps them.
@@ -44,6 +47,7 @@ def make_plan(
     graph = Graph(jaxpr, inline)
     if target.refusal:
         return Plan(graph, *fuse_products(graph, refuse, {}))
+    scans.read_in_place(graph, inline)
     idioms.restate(graph)
     choose = functools.partial(planning.choose, options=options, device=target.device)
     return Plan(graph, *fuse_products(graph, choose, {} if decisions is None else decisions))

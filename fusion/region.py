@@ -6,30 +6,61 @@ comes last, a backward pass is fused by the same rules, and no kernel needs a de
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
+from analysis import products
+from analysis.summary import bodies
+from fusion import compat
 from fusion.options import Options
 
 region_p = core.Primitive("fuse")
 core.register_call_primitive_rules(region_p)
 
 
-def call(jaxpr: core.Jaxpr, args: Sequence[Any], options: Options) -> list[Any]:
-    """Runs `jaxpr` in a region. Its constants, which may be tracers, become operands."""
-    opened = core.Jaxpr(
-        (), jaxpr.all_invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info.with_unknown_names(), jaxpr.is_high
+def call(fn: Callable[..., Sequence[Any]], args: Sequence[Any], options: Options) -> list[Any]:
+    """Runs `fn(*args)` in a region. What it closes over, tracers included, becomes operands."""
+    jaxpr = jax.make_jaxpr(fn)(*args)
+    return region_p.bind(*jaxpr.consts, *args, call_jaxpr=jaxpr.with_consts([]), options=options)
+
+
+compat.register_checked_call(region_p, lambda fn, args, options, **_: call(fn, args, options))
+
+
+def has_products(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name in products.NAMES
+        or any(map(has_products, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
     )
-    return region_p.bind(*jaxpr.consts, *args, call_jaxpr=opened, options=options)
 
 
-def around(body: core.Jaxpr, options: Options, like: core.JaxprEqn) -> core.Jaxpr:
+def enter(
+    primitive: core.Primitive, params: Mapping[str, Any], options: Options
+) -> Mapping[str, Any]:
+    """The parameters of a loop, a branch or the like, with each body that multiplies in a region.
+
+    If there is no such body, it returns `params` itself.
+    """
+    inner = [body for body in bodies(primitive, params) if has_products(body)]
+
+    def entered(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(entered, param))
+        return _around(param, options) if any(param is body for body in inner) else param
+
+    return {name: entered(param) for name, param in params.items()} if inner else params
+
+
+def _around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
     """A jaxpr of the same type as `body`, whose one equation is a region that holds it."""
     inputs = [core.Var(var.aval) for var in body.invars]
     outputs = [core.Var(var.aval) for var in body.outvars]
     params = {"call_jaxpr": body, "options": options}
-    _, effects = region_p.abstract_eval(*(var.aval for var in inputs), **params)
-    eqn = core.new_jaxpr_eqn(inputs, outputs, region_p, params, effects, like.source_info)
-    return core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, body.debug_info)
+    _, effects = region_p.abstract_eval(*body.in_avals, **params)
+    # The body of a `shard_map` has a mesh of its own, which its equations carry.
+    eqn = core.new_jaxpr_eqn(inputs, outputs, region_p, params, effects, ctx=body.eqns[0].ctx)
+    return core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, body.debug_info, body.is_high)

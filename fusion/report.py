@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import os
+import pathlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -14,11 +17,12 @@ from analysis.driver import Fused
 from analysis.gemm import Array
 from analysis.reasons import Reason
 from analysis.summary import Access, Fusion
-from fusion import baseline, targets
+from fusion import baseline, staging, targets
 from fusion.lowering import kernel_name
 from fusion.options import Options
 from fusion.plan import make_plan
 from fusion.planning import Choice
+from fusion.views import markup
 from pallas_kernels import backends
 from pallas_kernels.config import Config
 from pallas_kernels.device import H100, Device
@@ -105,6 +109,12 @@ def spell_bytes(size: float) -> str:
     return f"{size:.4g} GiB"
 
 
+def spell_seconds(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} µs"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
 def spell_strides(access: Access) -> str:
     """Such as `strides k (128x0, 4x96), n 1`: each factor's count and stride, minor first."""
     if None in access.strides.values():
@@ -116,7 +126,7 @@ def spell_strides(access: Access) -> str:
     return "strides " + (", ".join(f"{axis} {spell(parts)}" for axis, parts in access.strides.items()) or "none")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `fuse` does with each matrix product. `assumed` says that no GPU was there to plan for."""
 
@@ -126,11 +136,18 @@ class Report:
     assumed: bool
 
     @property
+    def bytes_saved(self) -> int:
+        return sum(fusion.bytes_saved for fusion in self.fusions)
+
+    @property
+    def gpu(self) -> str:
+        return f"{self.device.name}{' (assumed: no GPU is present)' if self.assumed else ''}"
+
+    @property
     def headline(self) -> str:
-        gpu = f"{self.device.name}{' (assumed: no GPU is present)' if self.assumed else ''}"
         if not self.fusions and not self.declined:
-            return f"No matrix product to fuse. Planned for {gpu}."
-        return f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {gpu}."
+            return f"No matrix product to fuse. Planned for {self.gpu}."
+        return f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {self.gpu}."
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
@@ -141,9 +158,24 @@ class Report:
             "declined": [dataclasses.asdict(reason) for reason in self.declined],
         }
 
-    def __str__(self) -> str:
-        left = (f"Left to XLA: {reason}" for reason in self.declined)
-        return "\n\n".join([self.headline, *map(str, self.fusions), *left])
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the notebook view as one file that needs no other."""
+        page = markup.page(self.headline, self._repr_html_())
+        pathlib.Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+    def _repr_html_(self) -> markup.Html:
+        from fusion.views.report import view  # It imports this module.
+
+        return view(self)
+
+    def __repr__(self) -> str:
+        """Equal layers appear once, with their number."""
+        layers: dict[Hashable, list[PlannedFusion]] = {}
+        for f in self.fusions:
+            layers.setdefault((f.source, f.gemm, f.config, f.absorbed, f.stops), []).append(f)
+        blocks = [(str(same[0]), len(same)) for same in layers.values()]
+        blocks += collections.Counter(f"Left to XLA: {reason}" for reason in self.declined).items()
+        return "\n\n".join([self.headline, *(text + f"\n  repeats   {n} times" * (n > 1) for text, n in blocks)])
 
 
 def _planned(fused: Fused[Choice], arguments: Any) -> PlannedFusion:
@@ -173,7 +205,7 @@ def explain(fn: Callable[..., Any], *args: Any, backend: str = "auto", device: A
         device: a GPU from `jax.devices()`, "h100" or "a100". By default this process's, or an H100.
     """
     gpu = targets.present() if device is None else targets.named(device)
-    top = summary.trace(fn, args or getattr(fn, "arg_specs", ()))
+    top = staging.trace(fn, args or getattr(fn, "arg_specs", ()))
     spread = any(map(_is_spread, jax.tree.leaves(args))) and not targets.is_explicit(top.in_avals)
     fusions: list[PlannedFusion] = []
     declined: list[Reason] = []
@@ -199,5 +231,5 @@ def explain(fn: Callable[..., Any], *args: Any, backend: str = "auto", device: A
 def _is_partitioned(shard_map: Any, body: core.Jaxpr) -> bool:
     """Whether a `shard_map` leaves some mesh axis to XLA."""
     sizes = shard_map.params["mesh"].shape
-    manual = {axis for aval in body.in_avals for axis in aval.sharding.mesh.manual_axes}
-    return any(size > 1 and axis not in manual for axis, size in sizes.items())
+    automatic = {axis for aval in body.in_avals for axis in aval.sharding.mesh.auto_axes}
+    return any(sizes[axis] > 1 for axis in automatic)

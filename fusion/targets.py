@@ -9,12 +9,13 @@ import jax
 from jax.interpreters import mlir
 
 from analysis.reasons import Refusal
+from analysis.support import AUTOMATIC_MESH as AUTOMATIC_MESH
 from pallas_kernels import device as devices
 from pallas_kernels.device import Device
 
-AUTOMATIC_MESH = Refusal(
-    "XLA partitions this program over an automatic mesh, and would gather a kernel's operands",
-    "use explicit mesh axes, or jax.shard_map",
+EXPORTED = Refusal(
+    "an exported program may run on another GPU, or with another release of the kernel compilers",
+    'pass backend="mosaic" or "triton"',
 )
 
 
@@ -41,7 +42,9 @@ def named(device: Any) -> Device:
         return devices.KNOWN[device.lower()]
     if getattr(device, "platform", None) == "gpu":
         return devices.describe(device)
-    raise ValueError(f"device must be a GPU from jax.devices() or one of {list(devices.KNOWN)}, not {device!r}.")
+    raise ValueError(
+        f"device must be a GPU from jax.devices() or one of {list(devices.KNOWN)}, not {device!r}."
+    )
 
 
 def is_per_device(context: Any) -> bool:
@@ -52,7 +55,11 @@ def is_per_device(context: Any) -> bool:
     return context.num_devices == 1
 
 
+def explicit_mesh(avals: Any) -> jax.sharding.AbstractMesh | None:
+    """The mesh of a program whose arrays' types say how each is sharded, if they do."""
+    meshes = (aval.sharding.mesh for aval in avals if hasattr(aval, "sharding"))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
 def is_explicit(avals: Any) -> bool:
-    """Whether the types of a program's arrays say how each is sharded."""
-    meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
-    return any(not mesh.empty and mesh.are_all_axes_explicit for mesh in meshes)
+    return explicit_mesh(avals) is not None

@@ -1,0 +1,152 @@
+"""What a region keeps for its backward pass.
+
+Left to itself, JAX saves every operand of every product: the very broadcasts and dequantised
+weights that the forward kernels avoided. A region saves instead the fewest bytes from which
+movements and elementwise work can rebuild those values, and rebuilds them in the backward region,
+where kernels absorb that work again. Its own inputs cost nothing to keep.
+
+For `relu(a[:, None] + b) @ w` that is `a`, `b` and `w` alone. For `gelu(x @ u) @ v` it is the
+inputs and `x @ u`. For dropout it is the mask, and not the random bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from analysis import support
+from analysis.compat import is_plain_jit
+from analysis.graph import Graph, Op, Value, evaluate, transparent_body
+from fusion import compat, region
+from fusion.options import Options
+
+# SciPy's flows are 32-bit. Sizes are scaled so that all of them together stay under this.
+_UNBOUNDED = 2**30
+# Stands for a symbolic extent when sizes are compared.
+_SOME_EXTENT = 1024
+
+
+def _is_cheap(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a movement or elementwise work, or a call of nothing else."""
+    if eqn.effects:
+        return False
+    body = transparent_body(eqn)
+    return all(map(_is_cheap, body.eqns)) if body else eqn.primitive.name in support.RECOMPUTABLE
+
+
+def _can_repeat(op: Op) -> bool:
+    return op.name in support.RECOMPUTABLE or _is_cheap(op.eqn)
+
+
+def _bytes(value: Value) -> int:
+    extents = (n if isinstance(n, int) else _SOME_EXTENT for n in value.shape)
+    return math.prod(extents) * getattr(value.dtype, "itemsize", 1)
+
+
+def _cheapest_cut(graph: Graph, needed: Sequence[Value], pinned: set[Value]) -> list[Op]:
+    """The operations to repeat so that `needed` comes from the fewest saved bytes.
+
+    It is a minimum cut between what cannot be repeated and what is needed. Each value is an edge
+    as wide as its bytes. Of equal cuts it takes the last, which repeats the least.
+    """
+    number = {value: i for i, value in enumerate(v for op in graph.ops for v in op.outputs)}
+    source, sink = 2 * len(number), 2 * len(number) + 1
+    unit = sum(map(_bytes, number)) // (_UNBOUNDED // 2) + 1
+    edges = {(2 * number[v] + 1, sink): _UNBOUNDED for v in needed if v in number}
+    for op in graph.ops:
+        if _can_repeat(op) and pinned.isdisjoint(op.outputs):
+            starts = [2 * number[v] + 1 for v in op.inputs if v in number]
+        else:
+            starts = [source]
+        for value in op.outputs:
+            edges[2 * number[value], 2 * number[value] + 1] = _bytes(value) // unit + 1
+            edges |= {(start, 2 * number[value]): _UNBOUNDED for start in starts}
+    if not edges:
+        return []
+    widths = np.array(list(edges.values()), np.int32)
+    network = sparse.csr_array((widths, np.array(list(edges), np.int32).T), shape=(sink + 1,) * 2)
+    slack = (network - csgraph.maximum_flow(network, source, sink).flow) > 0
+    after = set(csgraph.breadth_first_order(slack.T, sink, return_predecessors=False).tolist())
+    wanted, repeated = set(needed), []
+    for op in reversed(graph.ops):
+        if any(value in wanted and 2 * number[value] in after for value in op.outputs):
+            wanted.update(op.inputs)
+            repeated.append(op)
+    return repeated[::-1]
+
+
+def _with_inner_regions(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
+    """`jaxpr` with the bodies of its loops and branches in regions, to choose their residuals."""
+
+    def entered(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if eqn.primitive.name == "jit" and region.has_products(body := eqn.params["jaxpr"]):
+            return eqn.replace(params={**eqn.params, "jaxpr": _with_inner_regions(body, options)})
+        if eqn.primitive.name in ("scan", "cond", "shard_map"):
+            return eqn.replace(params=region.enter(eqn.primitive, eqn.params, options))
+        return eqn
+
+    return jaxpr.replace(eqns=list(map(entered, jaxpr.eqns)))
+
+
+def _linearize(
+    is_vjp: bool, nonzero: Sequence[bool], *primals: Any, call_jaxpr: core.Jaxpr, options: Options
+) -> Any:
+    def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+        # Calls with custom derivatives stay whole, for derivatives of higher order.
+        if eqn.primitive is region.region_p and eqn.params["options"] == options:
+            return eqn.params["call_jaxpr"]
+        return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
+
+    stock = compat.linearize(_with_inner_regions(call_jaxpr, options), nonzero, is_vjp)
+    graph = Graph(stock.forward, inline)
+    count, end = len(call_jaxpr.outvars), len(graph.outputs) - len(stock.structured)
+    made = iter(graph.outputs[count:end])
+    needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
+    # What a `jax.checkpoint` reads was chosen by its policy.
+    readers = (value.users for value in Graph(stock.tangent, inline).inputs)
+    pinned = {
+        value
+        for value, users in zip(needed, readers, strict=False)
+        if any("remat" in user.name for user in users)
+    }
+    repeated = _cheapest_cut(graph, needed, pinned)
+    rebuilt = {value for op in repeated for value in op.outputs}
+    read = dict.fromkeys([*needed, *(value for op in repeated for value in op.inputs)])
+    saved = [value for value in read if value not in rebuilt and value.constant is None]
+    stored = [value for value in saved if value.op is not None]
+
+    def forward(*arrays: Any) -> list[Any]:
+        wanted = [*graph.outputs[:count], *stored, *graph.outputs[end:]]
+        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), wanted)
+
+    outputs = region.call(forward, primals, options)
+    end = count + len(stored)
+    arrays = dict(zip([*graph.inputs, *stored], [*primals, *outputs[count:end]], strict=True))
+
+    def linear(*args: Any) -> list[Any]:
+        residuals = evaluate(repeated, dict(zip(saved, args, strict=False)), needed)
+        return core.jaxpr_as_fun(stock.tangent)(*residuals, *args[len(saved) :])
+
+    def tangent(residuals: Sequence[Any], structured: Any, *tangents: Any) -> list[Any]:
+        given = [ad.instantiate_zeros(t) for t, nz in zip(tangents, nonzero, strict=True) if nz]
+        results = iter(
+            region.call(linear, [*residuals, *given, *jax.tree.leaves(structured)], options)
+        )
+        return [
+            next(results) if nz else ad.Zero(aval.to_tangent_aval())
+            for aval, nz in zip(call_jaxpr.out_avals, stock.nonzero, strict=True)
+        ]
+
+    structured = stock.structured.update(outputs[end:]).unflatten()
+    return outputs[:count], stock.nonzero, [arrays[value] for value in saved], structured, tangent
+
+
+compat.register_linearization(region.region_p, _linearize)
