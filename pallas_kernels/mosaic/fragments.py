@@ -70,7 +70,7 @@ def widen(codes: Reg, source: DType, target: DType) -> Reg:
         low, top = (codes.op("lop3.and_xor", mask, unit) for mask in (0x007F007F, 0x00800080))
         if signed:
             return low.op("sub.rn.bf16x2", top)
-        return low.op("sub.rn.bf16x2", twice(384, BF16)).op("add.rn.bf16x2", top)
+        return low.op("sub.rn.bf16x2", twice(256, BF16)).op("add.rn.bf16x2", top)
     bias = signed << bits - 1
     biased = codes.op("lop3.and_xor", (2**bits - 1) * 0x10001, unit | bias * 0x10001)
     return biased.op(f"sub.rn.{kind}", twice(2**places + bias, target))

@@ -32,8 +32,11 @@ def _pair(low: np.ndarray, high: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _paired(fn: Function, dtype: DType) -> Function:
+    with np.errstate(invalid="ignore"):  # In f64, as XLA's threads flush subnormal f32 numbers.
+        values = np.arange(1 << 16, dtype=U16).view(dtype).astype(np.float64)
+
     def run(*args: np.ndarray) -> np.ndarray:
-        low, high = (fn(*side) for side in zip(*(_halves(arg, dtype) for arg in args), strict=True))
+        low, high = (fn(*(values[arg >> shift & 0xFFFF] for arg in args)) for shift in (0, 16))
         return _pair(low, high, dtype)
 
     return run

@@ -113,7 +113,7 @@ def contiguous(address: Index, guard: Guard, lane: str, extent: int, count: int)
 def _repeat(address: Index, lane: str, extent: int) -> int:
     for count in (8, 4, 2):
         split = coordinate(lane, extent // count) * count + coordinate("element", count)
-        if extent > count and "element" not in substitute(address, {lane: split}).names:
+        if extent > count and lane in address.names and "element" not in substitute(address, {lane: split}).names:
             return count
     return 1
 
@@ -126,7 +126,7 @@ def find_tile(
     `lengths` gives, for arrays whose rows were padded with zeros, their length before that.
     """
     tiled, pack = loop(load), 2 if dtypes.bits(load.dtype) == 4 else 1
-    lanes = [lane for lane in extents if lane in tiled.address.names]
+    lanes = [x for x in extents if x in tiled.address.names or (x == "j" and loop.fusion.n == 1)]
     if len(lanes) != 2 or "lane" not in lanes:
         return None
     itemsize = formats.memory_type(load.dtype).itemsize
