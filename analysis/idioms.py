@@ -244,6 +244,49 @@ def _scatter(op: Op) -> Replacement:
     return place, (indices, updates)
 
 
+def _feeds_product(value: Value) -> bool:
+    reached = {value}
+    for _ in range(_DEPTH):
+        users = [user for v in reached for user in v.users]
+        if any(user.name in products.NAMES for user in users):
+            return True
+        reached = {user.output for user in users if user.name in support.RECOMPUTABLE}
+    return False
+
+
+def _scaling(op: Op) -> Replacement:
+    """Beside a real product, one that sums nothing is a multiplication, as `einsum` spells a scale."""
+    (contracted, _), out = op.params["dimension_numbers"][0], op.output
+    exact = out.dtype in (F32, dtypes.BF16, dtypes.F16) and all(
+        v.dtype in dtypes.NAMES and dtypes.holds(out.dtype, v.dtype) for v in op.inputs
+    )
+    if contracted or not exact or not isinstance(op.params["precision"], tuple | None):
+        return None
+    if out.size > max(v.size for v in op.inputs) or out.shape != out.aval.shape:
+        return None
+    if not (_feeds_product(out) or any(map(_follows_product, op.inputs))):
+        return None
+    axes = products.axes(op)
+
+    def spread(x: jax.Array, roles: Sequence[products.Role]) -> jax.Array:
+        places = [axes.result.index(role) for role in roles]
+        ordered = lax.transpose(x.astype(out.dtype), np.argsort(places).tolist())
+        return lax.broadcast_in_dim(ordered, out.shape, sorted(places))
+
+    return lambda x, y: spread(x, axes.lhs) * spread(y, axes.rhs), op.inputs
+
+
+def _slice(op: Op) -> Replacement:
+    """An empty piece needs nothing of its operand, which would otherwise have to be stored."""
+    out = op.output
+    if out.size != 0 or out.dtype not in dtypes.NAMES:
+        return None
+    return functools.partial(jnp.zeros, out.shape, out.dtype), ()
+
+
+_RULES = {"reduce_sum": _sum, "gather": _gather, "dot_general": _scaling, "slice": _slice}
+
+
 def _is_plain(op: Op) -> bool:
     """Rules leave alone what is empty, symbolic or spread over devices."""
     return all(
@@ -260,7 +303,7 @@ def restate(graph: Graph) -> None:
     permutations = _Permutations(graph)
     for op in ops:
         graph.ops.append(op)
-        if op.name not in ("reduce_sum", "gather", "sort", "scatter-add") or op.dead:
+        if op.name not in (*_RULES, "sort", "scatter-add") or op.dead:
             continue
         if not _is_plain(op):
             continue
@@ -268,8 +311,8 @@ def restate(graph: Graph) -> None:
         if op.name == "sort":
             if inverse := permutations.sort(op):
                 graph.replace(op.outputs[1], inverse)
-        elif op.name != "scatter-add":
-            found = _sum(op) if op.name == "reduce_sum" else _gather(op)
+        elif op.name in _RULES:
+            found = _RULES[op.name](op)
         elif _is_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
             found = _scatter(op) or permutations.scatter(op)
         if found:

@@ -146,6 +146,9 @@ class Site:
 
         for root in roots:
             gather(root, 0)
+        for extents in self.products[0].inputs[2:]:
+            if extents.op is not None:
+                self.blocked.setdefault(extents.op, Refusal("a kernel reads its extents from memory"))
 
         # The arrays that are read to compute a value, if it is computed here.
         leaves: dict[Value, frozenset[Value]] = {}

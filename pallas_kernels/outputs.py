@@ -23,6 +23,7 @@ from analysis.gemm import Array, GemmFusion, Result
 from analysis.guard import ALWAYS, Guard, where
 from analysis.index import ZERO, Index, coordinate, flatten, substitute
 from analysis.nodes import Accumulator, Apply, Node, Position, constant, holding, select
+from analysis.reasons import Refusal
 from pallas_kernels import formats
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.program import Tiler, lanes_of
@@ -129,8 +130,10 @@ class Outputs:
         return lambda buffers: buffers[buffer]
 
     def _split(self, result: Result) -> Callable[..., jax.Array]:
+        if (linear := linear_part(self._fusion)) is None:
+            raise Refusal("k cannot be split under an epilogue that needs the whole sum")
         splits, array, (write,) = self._schedule.config.split_k, result.array, result.writes
-        value = self._numerics.wide(self._tile(linear_part(self._fusion)))  # type: ignore[arg-type]
+        value = self._numerics.wide(self._tile(linear))
         buffer = self._buffer((splits, *array.shape), value.dtype)
         address = coordinate("split", splits) * array.size + write.address
         self._store(buffer, address, value, write.guard & self._inside)
