@@ -163,7 +163,7 @@ def test_relatives_of_a_broadcast(backend, case):
 @on_each_backend
 @pytest.mark.parametrize("moving", [True, False], ids=["constant", "periodic"])
 def test_a_corrupted_advance_gives_a_wrong_result(backend, moving, monkeypatch):
-    """The loop must follow the advance that the analysis reports. Too short a one stays in bounds."""
+    """The loop must follow the advance that the analysis reports."""
     kind, honest = "constant" if moving else "periodic", pointers.advance
 
     def corrupted(*args):

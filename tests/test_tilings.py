@@ -1,0 +1,129 @@
+"""No knob of a config changes what a kernel computes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusion
+from benchmarks.workloads import int4_group, swiglu
+from pallas_kernels import backends
+from pallas_kernels.mosaic.cluster import RaceError
+from pallas_kernels.mosaic.pipeline import Ring
+from pallas_kernels.mosaic.simulator import Simulator
+from tests import harness
+from tests.harness import Case
+
+
+def scaled(x, row, w, bias):
+    return jax.nn.relu((x * row) @ w + bias)
+
+
+def nearest(x, w):
+    y = jnp.dot(x, w, preferred_element_type=jnp.float32)
+    return y.argmin(1), y.sum(0)
+
+
+# Each has more tiles than the simulator has blocks, and more steps than stages.
+PROGRAMS = {
+    "scaled": Case(scaled, "bf16[264,200] bf16[200] bf16[200,72] bf16[72]"),
+    "gated": Case(swiglu, "f16[200,320] f16[320,256]"),
+    "quantised": Case(int4_group, "bf16[24,640] s4[640,384] bf16[5,384]"),
+    "grouped": Case(lax.ragged_dot, "bf16[300,192] bf16[4,192,136]", np.int32([130, 0, 3, 160])),
+    "reducing": Case(nearest, "bf16[200,192]~2 bf16[192,136]~2"),
+    "unaligned": Case(jnp.matmul, "bf16[131,203] bf16[203,77]"),
+}
+
+_TILE = {"block_n": 64, "block_k": 64, "stages": 3, "split_k": 1, "band": 8, "swap": False}
+BASE = {
+    "mosaic": {**_TILE, "block_m": 128, "pingpong": False, "cluster": "", "repack": False},
+    "triton": {**_TILE, "block_m": 64, "warps": 4},
+}
+PINGPONG = {"pingpong": True, "block_m": 64}
+
+TILINGS = [
+    ("mosaic", "scaled", {}),
+    ("mosaic", "scaled", {"block_m": 256, "stages": 2}),
+    ("mosaic", "scaled", {**PINGPONG, "band": 2}),
+    ("mosaic", "scaled", {"cluster": "m"}),
+    ("mosaic", "scaled", {**PINGPONG, "cluster": "n"}),
+    ("mosaic", "scaled", {"swap": True}),
+    ("mosaic", "gated", {"pingpong": True, "cluster": "m"}),
+    ("mosaic", "gated", {"swap": True}),
+    (
+        "mosaic",
+        "quantised",
+        {"swap": True, "pingpong": True, "block_n": 32, "block_k": 128, "split_k": 2},
+    ),
+    ("mosaic", "quantised", {"swap": True, "block_n": 8, "cluster": "m"}),
+    ("mosaic", "grouped", {**PINGPONG, "cluster": "n"}),
+    ("mosaic", "grouped", {"cluster": "m", "band": 1}),
+    ("mosaic", "grouped", {**PINGPONG, "swap": True}),
+    ("mosaic", "reducing", {"cluster": "n"}),
+    ("mosaic", "reducing", {**PINGPONG, "swap": True}),
+    ("mosaic", "unaligned", {"repack": True}),
+    ("mosaic", "unaligned", {**PINGPONG, "split_k": 3, "cluster": "m"}),
+    ("triton", "scaled", {"band": 2, "stages": 1}),
+    ("triton", "scaled", {"block_m": 128, "warps": 8, "block_k": 32}),
+    ("triton", "unaligned", {"swap": True, "split_k": 4}),
+    ("triton", "gated", {"swap": True}),
+    ("triton", "quantised", {"swap": True, "block_n": 16, "block_k": 128, "split_k": 3}),
+    ("triton", "grouped", {"swap": True, "band": 1}),
+    ("triton", "reducing", {"swap": True, "warps": 2}),
+]
+
+
+def spell(value):
+    return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+@pytest.mark.parametrize("backend, program, knobs", TILINGS, ids=spell)
+def test_a_tiling(backend, program, knobs):
+    config = BASE[backend] | knobs
+    kernel = PROGRAMS[program].check(backend, config=config).kernel
+    assert {name: getattr(kernel.config, name) for name in config} == config
+
+
+@harness.on_each_backend
+def test_k_is_not_split_under_an_epilogue_that_needs_the_whole_sum(backend):
+    case = PROGRAMS["gated"]
+    with harness.forcing({"split_k": 2}):
+        (reason,) = fusion.explain(case.fn, *harness.arrays(*case.specs), backend=backend).declined
+    assert "whole sum" in reason.why
+
+
+@pytest.fixture
+def simulate():
+    """Runs a Mosaic kernel on the host, where the simulator's errors keep their types."""
+    case = PROGRAMS["gated"]
+    args = harness.arrays(*case.specs)
+    with harness.forcing(BASE["mosaic"]):
+        (planned,) = fusion.explain(case.fn, *args, backend="mosaic").fusions
+    kernel = backends.build(planned.gemm, planned.config, planned.device, interpret=True)
+    types = [
+        jax.ShapeDtypeStruct(array.shape, array.dtype) for array in kernel.plan.outputs.buffers
+    ]
+    return lambda: kernel._simulate(types, *(args[i] for i in planned.arguments))
+
+
+def test_the_race_detector_catches_a_stage_released_while_a_product_reads_it(simulate, monkeypatch):
+    simulate()
+    honest = Simulator.await_products
+    monkeypatch.setattr(
+        Simulator, "await_products", lambda self, pending, *rest: honest(self, 2 * pending, *rest)
+    )
+    with pytest.raises(RaceError, match="another may be using"):
+        simulate()
+
+
+def test_the_race_detector_catches_a_missing_wait(simulate, monkeypatch):
+    monkeypatch.setattr(Ring, "wait", lambda self, barrier, slot, parities: parities)
+    with pytest.raises(RaceError):
+        simulate()
+
+
+def test_the_race_detector_catches_a_stage_that_is_never_released(simulate, monkeypatch):
+    monkeypatch.setattr(Simulator, "arrive", lambda *_: None)
+    with pytest.raises(RaceError, match="deadlock"):
+        simulate()
