@@ -4,6 +4,7 @@ from fusion import _shadowing  # noqa: F401  # Must run before anything imports 
 
 # isort: split
 from fusion.api import fuse
+from fusion.benchmarking import benchmark
 from fusion.options import KernelBuildWarning, NotFusedError
 from fusion.partitions import as_nested, combine, partition
 from fusion.ragged import Ragged
@@ -17,13 +18,18 @@ from fusion.splits import (
     tensor_split,
     vsplit,
 )
+from fusion.tuning import autotune
+from fusion.tuning_cache import TuningCacheWarning
 
 __all__ = [
     "KernelBuildWarning",
     "NotFusedError",
     "Ragged",
     "Report",
+    "TuningCacheWarning",
     "as_nested",
+    "autotune",
+    "benchmark",
     "combine",
     "dsplit",
     "explain",

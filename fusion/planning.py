@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from analysis.driver import Grow
 from analysis.grow import PARTS, Growth
 from analysis.reasons import Refusal
-from fusion import baseline
+from fusion import baseline, tuning_cache
 from fusion.options import Options
 from pallas_kernels import backends, timing
 from pallas_kernels.config import Config
@@ -145,6 +145,9 @@ def _checked(candidate: Candidate, device: Device) -> Candidate:
 def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice]:
     """The kernel for a product. Raises `Refusal` to leave the product to XLA."""
     whole = grow(PARTS)
+    if _PICK.get() is None and (tuned := tuning_cache.lookup(whole.fusion.digest, device, options.interpret)):
+        with choose_with(tuned.pick):
+            return choose(grow, options, device)
     usable, note = _usable(whole, options, device)
     xla = baseline.product_seconds(whole, device)
     xla += sum(timing.xla_pass(size, device) for size in baseline.passes(whole).values())

@@ -84,10 +84,12 @@ class PlannedFusion(Fusion):
         }
 
     def __str__(self) -> str:
+        counts = collections.Counter(self.absorbed)
+        absorbed = (name + f" ({count})" * (count > 1) for name, count in counts.items())
         lines = [
             f"{self.product} at {self.source}",
             f"  back end  {self.backend} ({self.config})" + (f", as {self.note}" if self.note else ""),
-            f"  absorbed  {', '.join(self.absorbed)}",
+            f"  absorbed  {', '.join(absorbed)}",
             f"  saves     {spell_bytes(self.bytes_saved)}",
         ]
         for access in self.accesses:
