@@ -51,10 +51,12 @@ class _Speller:
         of = self._spelt
         match term:
             case Index(terms, offset):
-                parts = [of[atom] if stride == 1 else f"{stride}*{of[atom]}" for atom, stride in terms]
-                return " + ".join(parts + [str(offset)] * bool(offset or not parts)).replace("+ -", "- ")
+                parts = [of[atom] if n == 1 else f"{n}*{of[atom]}" for atom, n in terms]
+                parts += [str(offset)] if offset or not parts else []
+                return " + ".join(parts).replace("+ -", "- ")
             case Div(numerator, divisor) | Mod(numerator, divisor):
-                inside = f"({of[numerator]})" if len(numerator.terms) + bool(numerator.offset) > 1 else of[numerator]
+                is_sum = len(numerator.terms) + bool(numerator.offset) > 1
+                inside = f"({of[numerator]})" if is_sum else of[numerator]
                 return f"({inside} {'//' if isinstance(term, Div) else '%'} {divisor})"
             case Read(value, lo, hi):
                 return f"clamp({of[value]}, {lo}, {hi})"
@@ -74,7 +76,8 @@ class _Speller:
             case Apply(_, op, (a, b), ()) if op in _INFIX:
                 return f"({of[a]} {_INFIX[op]} {of[b]})"
             case Apply(dtype, op, args, params):
-                name = {"convert": _type(dtype), "bitcast": f"as_{_type(dtype)}"}.get(op, op)
+                casts = {"convert": "", "cast": "", "bitcast": "as_"}
+                name = casts[op] + _type(dtype) if op in casts else op
                 return f"{name}({', '.join([*(of[arg] for arg in args), *map(str, params)])})"
             case Node():
                 fields = (of[f] if isinstance(f, Term) else str(f) for f in term.fields[1:])
@@ -173,11 +176,14 @@ def listing(name: str, plan: Plan) -> str:
     pairs = f" in pairs along {config.cluster}" * (plan.blocks > 1)
     lines = [
         f"kernel {name} ({config})",
-        *(f"  in{i}: {array}{' padded by XLA' * (i in plan.lengths)}" for i, array in enumerate(inputs)),
+        *(
+            f"  in{i}: {array}{' padded by XLA' * (i in plan.lengths)}"
+            for i, array in enumerate(inputs)
+        ),
         *(f"  out{i}: {array}" for i, array in enumerate(plan.outputs.buffers)),
         f"  grid: {plan.clusters * plan.blocks} persistent blocks{pairs}",
         f"  roles: a producer warpgroup, and two consumers that {sharing}",
-        f"  ring: {plan.stages} stages of {plan.stage} B, in {plan.shared_memory} B of shared memory",
+        f"  ring: {plan.stages} stages of {plan.stage} B; shared memory: {plan.shared_memory} B",
         f"  lanes: i < {config.block_m}, j < {config.block_n}, and lane < {config.block_k} along k",
         f"for tile in this block's share of {schedule.tiles}:",
         *_indented(_tile(plan)),
