@@ -88,6 +88,9 @@ def _extreme(op: str, logical: str) -> Callable[..., Node]:
     return lambda x, y: x.apply(logical if x.dtype == BOOL else op, y)
 
 
+_max, _min = _extreme("max", "or"), _extreme("min", "and")
+
+
 def _comparison(op: str) -> Callable[..., Node]:
     def build(x: Node, y: Node) -> Node:
         if x.dtype == BOOL:
@@ -182,9 +185,9 @@ TABLE: dict[str, Row] = {
     "neg": Row(_neg),
     "abs": Row(_abs),
     "sign": Row(_sign, sharp=True, closed=True),
-    "max": Row(_extreme("max", "or"), closed=True),
-    "min": Row(_extreme("min", "and"), closed=True),
-    "clamp": Row(lambda lo, x, hi: x.apply("max", lo).apply("min", hi), closed=True),
+    "max": Row(_max, closed=True),
+    "min": Row(_min, closed=True),
+    "clamp": Row(lambda lo, x, hi: _min(_max(x, lo), hi), closed=True),
     "not": Row(lambda x: x.apply("xor", _all_ones(x))),
     "select_n": Row(_select_n, closed=True),
     "is_finite": Row(lambda x: x.apply("abs").compare("lt", math.inf), sharp=True, closed=True),
