@@ -20,6 +20,7 @@ from pallas_kernels.device import H100
 ON_GPU = jax.default_backend() == "gpu"
 BACKENDS = ("mosaic", "triton")
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
+cross_compiles = pytest.mark.skipif(ON_GPU, reason="it compiles without running, so needs no GPU")
 
 _TYPES = {name: dtype for dtype, name in dtypes.NAMES.items()}
 

@@ -61,6 +61,7 @@ def test_a_trap_with_products_that_no_emitter_takes(name, backend):
     harness.assert_right(fn, args, result)
 
 
+@harness.cross_compiles
 @on_each_backend
 def test_a_table_past_32_bits_gets_64_bit_offsets(backend):
     fn, specs = CASES["gathered_row_offset"][0], LARGE_SHAPES["gathered_row_offset"]

@@ -159,6 +159,7 @@ def test_the_gradient_of_cross_entropy(backend):
     assert sum(result.array.size == 37 * 211 for k in kernels for result in k.gemm.results) <= 1
 
 
+@harness.cross_compiles
 @pytest.mark.parametrize("backend", ["auto", "mosaic"])
 def test_the_gradient_of_cross_entropy_stores_the_logits_at_most_once(backend):
     m, k, n = 8192, 1024, 32768

@@ -60,6 +60,8 @@ class HostDraw(Draw):
 @pytest.mark.parametrize("size", ["small", "aligned"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_is_right(name, size, backend):
+    if harness.ON_GPU and (size == "aligned") != (backend == "mosaic"):
+        pytest.skip("each emitter compiles a workload once, at the size that it is meant for")
     workload = WORKLOADS[name]
     args = workload.make(HostDraw(0), *(workload.small if size == "small" else ALIGNED[name]))
     harness.check(workload.fn, *args, backend=backend, **PLANS[name])
@@ -70,6 +72,7 @@ def full_size(name):
     return jax.eval_shape(WORKLOADS[name].args)
 
 
+@harness.cross_compiles
 @pytest.mark.filterwarnings("error::fusion.KernelBuildWarning")
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_compiles_for_an_h100_within_its_memory(name):
@@ -81,6 +84,7 @@ def test_a_workload_compiles_for_an_h100_within_its_memory(name):
     assert compiled.memory_analysis().temp_size_in_bytes / 2**20 <= limit
 
 
+@harness.cross_compiles
 @pytest.mark.parametrize(
     "name", ["adaln", "int4_decode", "swiglu", "edge_mlp", "ragged", "lm_head"]
 )
