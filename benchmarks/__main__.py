@@ -115,7 +115,9 @@ def _measure(tasks: list[Task], options: argparse.Namespace) -> results.Results:
     with Progress(*columns, console=console, transient=True) as bar:
         for _attempt in range(2):
             for record in _run(tasks, options.jobs, start + options.seconds - time.time(), bar):
-                found[record["section"], record["name"]] = record
+                row = record["section"], record["name"]
+                if row not in found or "error" not in record:  # Keeps what a first try measured.
+                    found[row] = record
                 results.save(options.out, found)
                 console.print(f"{time.time() - start:4.0f} s  {_line(record)}")
             tasks = [task for task in tasks if _deserves_retry(found[task.section, task.name])]

@@ -41,7 +41,7 @@ def speedups(found: Results) -> Figure | None:
     axes.barh(names, [ours[n] - 1 for n in names], 0.65, left=1, color=_BLUE, label="fusion.fuse")
     others = sorted({peer for peers in times for peer in peers}, key=str.lower)
     label = f"best of {', '.join(others)}"
-    axes.scatter(best, names, 22, _ORANGE, "D", edgecolors="white", zorder=3, label=label)
+    axes.plot(best, names, "D", color=_ORANGE, markeredgecolor="white", label=label)
     for name, peer in zip(names, best, strict=True):
         place = (max(ours[name], peer), name)
         text = f"{ours[name]:.{2 if ours[name] < 10 else 1}f}x"

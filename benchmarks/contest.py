@@ -109,10 +109,11 @@ def prepare(task: Task) -> Callable[[], Record]:
         with _failure_into(entries[name]), _turn(task, case, name):
             if program := _compile(task, contender, contender.repack(*args), entries[name]):
                 programs[name] = program
+    structure = jax.tree.structure(args)
     del args
     if BASELINE in programs:
         compile_comparison(case.result(programs[BASELINE].out_info))
-    gc.collect()
+    gc.collect()  # Flax models hold their arrays in cycles.
     record = {
         "environment": environment(task),
         "flops": case.flops,
@@ -122,7 +123,10 @@ def prepare(task: Task) -> Callable[[], Record]:
 
     def measure() -> Record:
         if BASELINE in case.contenders:
-            _race(case, programs, entries, task.rounds)
+            # The static parts, such as an optimiser's closures, must be those that were compiled.
+            args = jax.tree.unflatten(structure, jax.tree.leaves(case.make()))
+            _race(case, args, programs, entries, task.rounds)
+            del args
             gc.collect()
         return record
 
@@ -136,8 +140,7 @@ def compile_comparison(result: Any) -> None:
         oracle.relative_difference(zeros, zeros)
 
 
-def _race(case: Case, programs: dict[str, Any], entries: dict[str, Record], rounds: int) -> None:
-    args = case.make()
+def _race(case: Case, args: tuple, programs: Record, entries: Record, rounds: int) -> None:
     calls, expected = {}, None
     for name, program in programs.items():
         contender = case.contenders[name]
@@ -156,3 +159,4 @@ def _race(case: Case, programs: dict[str, Any], entries: dict[str, Record], roun
 def warm_up() -> None:
     """Starts the stopwatch, which takes about as long as timing a row."""
     stopwatch.measure({"nothing": lambda: None}, rounds=1)
+    gc.freeze()  # Keeps the collection after each row short.

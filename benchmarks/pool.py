@@ -90,7 +90,7 @@ def run_teams(
         workers += [context.Process(target=_work, args=arguments) for _ in range(count)]
     for worker in workers:
         worker.start()
-    prepared = set()
+    prepared: set[int] = set()
     while True:
         alive = {worker.pid for worker in workers if worker.is_alive()}
         if alive <= prepared:

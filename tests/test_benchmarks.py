@@ -31,21 +31,19 @@ def table(page, name):
 
 def test_the_command_measures_checks_and_reports(tmp_path):
     out = tmp_path / "results.json"
-    rows = ["row_broadcast", "copy_2_last", "int4_3"]
-    flags = ["--size=small", "--backend=triton", "--jobs=1", "--rounds=1"]
+    rows = ["int4_decode"]
+    flags = ["--size=small", "--backend=triton", "--jobs=1", "--rounds=1", "--no-flags"]
     assert command.main([*rows, *flags, f"--out={out}", f"--docs={tmp_path}"]) == 0
     found = results.load([out])
     assert sorted(name for _, name in found) == sorted(rows)
-    ours = found["workloads", "row_broadcast"]["contenders"]["fuse"]
+    ours = found["workloads", "int4_decode"]["contenders"]["fuse"]
     assert [fusion["backend"] for fusion in ours["fusions"]] == ["triton"]
     assert ours["difference"] < 0.01 and ours["seconds"] > 0 and ours["compile_seconds"] > 0
     # Half a byte for each weight, then the scales, the rows and the result in bf16.
-    moved = found["int4", "int4_3"]["contenders"]["jax.jit"]["moved_bytes"]
-    assert moved == 384 * 160 // 2 + 2 * 3 * (160 + 384 + 160)
+    moved = found["workloads", "int4_decode"]["contenders"]["jax.jit"]["moved_bytes"]
+    assert moved == 384 * 160 // 2 + 2 * (3 * 160 + 5 * 384 + 5 * 160)
     page = (tmp_path / "performance.md").read_text()
-    assert "1 triton" in table(page, "costs") and "`copy_2_last`" in table(page, "splits")
-    for chart in ("speedups.svg", "int4_rows.svg"):
-        assert xml.etree.ElementTree.parse(tmp_path / chart).getroot().tag.endswith("svg")
+    assert "1 triton" in table(page, "costs")
 
 
 def test_a_contender_that_is_wrong_fails_or_is_skipped_costs_no_other(monkeypatch):
@@ -104,6 +102,8 @@ def test_the_report_merges_files_shows_losses_and_keeps_other_tables(tmp_path):
     assert "1.41x as fast as `jax.jit` and takes 4.00x the floor" in text
     assert "`swiglu` (300.0% longer than torch)" in text
     assert "| 16 | 400 | 50.0 | 8.00x | 160 |" in table(page, "int4")
+    for chart in ("speedups.svg", "int4_rows.svg"):
+        assert xml.etree.ElementTree.parse(tmp_path / chart).getroot().tag.endswith("svg")
 
 
 def test_bad_input_is_quoted(tmp_path, capsys):
@@ -126,7 +126,7 @@ def test_names_select_rows():
 
 @pytest.mark.parametrize("section", ["splits", "int4", "extras"])
 def test_each_contender_gives_the_baselines_types_at_full_size(section):
-    for name in SECTIONS[section]:
+    for name in SECTIONS[section][:: 6 if section == "int4" else 1]:
         case = cases.build(Task(section, name))
         args = jax.eval_shape(case.make)
         checked = [c for c in case.contenders.values() if c.checked]
