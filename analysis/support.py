@@ -42,6 +42,8 @@ def obstacle(op: Op) -> Refusal | None:
     if op.name in reductions.KINDS and op.inputs[0].dtype not in reductions.TYPES:
         return Refusal(f"kernels do not reduce {op.inputs[0].dtype} values")
     mesh = op.output.aval.sharding.mesh
+    if mesh.empty:
+        return None
     if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         return AUTOMATIC_MESH
     sharded = any(v.shape != v.aval.shape for v in (*op.inputs, op.output))

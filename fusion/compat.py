@@ -48,6 +48,7 @@ def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized
         allow_fwds=[False] * len(jaxpr.consts) + [True] * len(nonzero),
         is_vjp=is_vjp,
     )
+    forwarded = [None if i is None else i - len(jaxpr.consts) for i in forwarded]
     return Linearized(forward, tangent, forwarded, nonzero_out, types.unpack()[2])
 
 
@@ -80,5 +81,5 @@ def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any
 
 
 def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:
-    """The constants, the carry and the stacks of a `scan`, which a private tree type tells apart."""
+    """The constants, carry and stacks of a `scan`, which a private tree type tells apart."""
     return [list(part) for part in params["ft_in"].update(operands).unpack()]

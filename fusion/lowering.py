@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
 from analysis import compat, products
 from analysis.driver import Decision, gemm_fusion_p
@@ -46,7 +45,7 @@ def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array
     made = {value for op in decision.ops for value in op.outputs}
     for value in (v for op in decision.ops for v in op.inputs):
         if value not in known and value not in made and value.scalar is None:
-            known[value] = jnp.zeros(value.shape, value.dtype)
+            known[value] = ad.zeros_like_aval(value.aval)
     return evaluate(decision.ops, known, decision.outputs)
 
 
@@ -90,7 +89,10 @@ def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, decision: Decision[
             ctx, *args
         )
     except failures as error:
-        message = f"The kernel {name} ({choice.config}) failed to build, so XLA runs it. Please report this: {error}"
+        message = (
+            f"The kernel {name} ({choice.config}) failed to build, so XLA runs it. "
+            f"Please report this: {error}"
+        )
         warnings.warn(message, KernelBuildWarning, stacklevel=1)
         return mlir.lower_fun(functools.partial(_reference, decision))(ctx, *args)
 
@@ -100,7 +102,7 @@ mlir.register_lowering(gemm_fusion_p, _lower_kernel)
 
 
 def _entered(op: Op, options: Options) -> Op:
-    """A loop, a branch or the like, with each body in a region that is lowered in its own context."""
+    """A loop, a branch or the like, with each body in a region, lowered in its own context."""
     params = region.enter(op.primitive, op.params, options)
     return op if params is op.params else dataclasses.replace(op, params=params)
 
@@ -113,8 +115,9 @@ def _target(
         platform = (ctx.platforms or ctx.module_context.platforms)[0]
         if options.backend != "auto":
             raise RuntimeError(
-                f"backend={options.backend!r} needs an NVIDIA GPU, but this program is compiled for "
-                f'{platform}. Pass interpret=True to run the kernels on a CPU, or use backend="auto".'
+                f"backend={options.backend!r} needs an NVIDIA GPU, but this program is compiled "
+                f"for {platform}. Pass interpret=True to run the kernels on a CPU, or use "
+                'backend="auto".'
             )
         return targets.Target(
             device, Refusal(f"there are no kernels for {platform}", "pass interpret=True")

@@ -62,5 +62,6 @@ def _around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
     params = {"call_jaxpr": body, "options": options}
     _, effects = region_p.abstract_eval(*body.in_avals, **params)
     # The body of a `shard_map` has a mesh of its own, which its equations carry.
-    eqn = core.new_jaxpr_eqn(inputs, outputs, region_p, params, effects, ctx=body.eqns[0].ctx)
+    with jax.sharding.use_abstract_mesh(body.eqns[0].ctx.cur_abstract_mesh):
+        eqn = core.new_jaxpr_eqn(inputs, outputs, region_p, params, effects)
     return core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, body.debug_info, body.is_high)

@@ -11,6 +11,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -33,9 +34,10 @@ def _reaches_product(value: Value) -> bool:
 
 def _indexed_scan(op: Op, in_place: list[bool], *args: Any) -> list[Any]:
     consts, initial, stacks = compat.scan_operands(op.params, args)
+    length, reverse = op.params["length"], op.params["reverse"]
 
-    def body(carry: list[Any], step: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
-        layer, slices = step
+    def body(state: tuple[Any, list[Any]], slices: list[Any]) -> tuple[Any, list[Any]]:
+        layer, carry = state
         slices = [
             lax.dynamic_index_in_dim(stack, layer, keepdims=False, allow_negative_indices=False)
             if x is None
@@ -43,12 +45,14 @@ def _indexed_scan(op: Op, in_place: list[bool], *args: Any) -> list[Any]:
             for stack, x in zip(stacks, slices, strict=True)
         ]
         results = core.jaxpr_as_fun(op.params["jaxpr"])(*consts, *carry, *slices)
-        return results[: len(carry)], results[len(carry) :]
+        return (layer - 1 if reverse else layer + 1, results[: len(carry)]), results[len(carry) :]
 
-    layers = lax.iota("int32", op.params["length"])
+    # As a counter and not a scanned array, XLA knows the number for an induction variable.
+    first = np.int32(length - 1 if reverse else 0)
     sliced = [None if whole else stack for stack, whole in zip(stacks, in_place, strict=True)]
-    settings = {name: op.params[name] for name in ("reverse", "unroll")}
-    final, stacked = lax.scan(body, initial, (layers, sliced), **settings)
+    (_, final), stacked = lax.scan(
+        body, (first, initial), sliced, length, reverse, op.params["unroll"]
+    )
     return [*final, *stacked]
 
 

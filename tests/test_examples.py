@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import fusion
 from benchmarks.models import MODELS
-from examples import equinox_mixer, flax_transformer, llama, moe
+from examples import equinox_mixer, expert_parallel, flax_transformer, llama, moe, tensor_parallel
 
 INTERPRET = jax.default_backend() != "gpu"
 FLAGS = ["--backend=triton", "--strict"] + ["--interpret"] * INTERPRET
@@ -38,8 +38,14 @@ def distance(x, reference):
 
 @pytest.mark.parametrize(
     ("example", "tolerance"),
-    [(flax_transformer, 2**-7), (equinox_mixer, 2**-9), (moe, 2**-9)],
-    ids=["flax", "equinox", "moe"],
+    [
+        (flax_transformer, 2**-7),
+        (equinox_mixer, 2**-9),
+        (moe, 2**-9),
+        (tensor_parallel, 2**-9),
+        (expert_parallel, 2**-9),
+    ],
+    ids=["flax", "equinox", "moe", "tensor_parallel", "expert_parallel"],
 )
 def test_fused_loss_follows_the_unfused_run(example, tolerance, capsys):
     example.main([*FLAGS, "--steps=4"])
@@ -47,6 +53,16 @@ def test_fused_loss_follows_the_unfused_run(example, tolerance, capsys):
     # Far more than the tolerance, so a step whose updates were lost cannot pass.
     assert unfused[-1] < 0.95 * unfused[0]
     np.testing.assert_allclose(fused, unfused, rtol=tolerance)
+
+
+def test_each_token_gets_its_expert_from_whichever_device_holds_it():
+    with jax.set_mesh(expert_parallel.mesh()):
+        args = expert_parallel.create()
+        result = fuse(expert_parallel.mixture)(*args)
+    (up, down), x, chosen = jax.device_get(args)
+    hidden = np.einsum("tk,tkn->tn", x, up[chosen])
+    expected = np.einsum("tk,tkn->tn", hidden / (1 + np.exp(-hidden)), down[chosen])
+    assert distance(result, expected) < 2**-9
 
 
 # Llama.

@@ -1,0 +1,38 @@
+"""What the tests of `fuse` itself share: real kernels on a GPU, interpreted ones elsewhere."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fusion
+
+INTERPRET = jax.default_backend() != "gpu"
+fuse = functools.partial(fusion.fuse, backend="triton", interpret=INTERPRET, strict=True)
+
+
+def integers(*shape, seed=0, dtype=jnp.float32):
+    """Values so small that sums of their products are exact, in any order and in TF32."""
+    return jnp.asarray(np.random.default_rng([seed, *shape]).integers(-1, 2, shape), dtype)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+def kernels(lowered):
+    """The line of each kernel launch in a lowered program."""
+    launch = re.compile(r"custom_call @(xla_ffi_python_|triton_kernel_call|mosaic_gpu)")
+    return list(filter(launch.search, lowered.as_text().splitlines()))
+
+
+def check(fused, plain, *args):
+    """Asserts equal results, and that kernels ran every product. Returns their launches."""
+    lowered = jax.jit(fused).lower(*args)
+    assert "dot_general" not in lowered.as_text()
+    assert_same(lowered.compile()(*args), jax.jit(plain)(*args))
+    return kernels(lowered)
