@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils  # Raw addresses are not in the package's exports.
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 memref_pointer = utils.memref_ptr
+
+# ptxas 13.0 merges two conversions of accumulators into one, forgets that it must follow the wait
+# for the products, and schedules it earlier: results are then wrong now and then. A branch that it
+# cannot decide ends the basic block at the wait, and nothing moves across that.
+AWAIT_ALL = (
+    "{ .reg .pred repeat; .reg .b32 time; again: wgmma.wait_group.sync.aligned 0; "
+    "mov.u32 time, %clock; setp.eq.u32 repeat, time, 0; @repeat bra.uni again; }"
+)
+
+
+def read_only_ref() -> Any:
+    """JAX 0.12 refuses a kernel that may write an input, and 0.11 has no way to say it does not."""
+    has_flag = any(field.name == "write" for field in dataclasses.fields(plgpu.RefType))
+    return plgpu.RefType(**({"write": False} if has_flag else {}))  # type: ignore[arg-type]
 
 
 def _shared_pointer(address: Any) -> Any:
@@ -31,3 +47,15 @@ def barrier_at(address: Any) -> Any:
 def no_unrolling() -> Any:
     """Unrolling a pipelined loop gains nothing, and multiplies the time to compile."""
     return ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+
+
+def fmod(x: Any, y: Any) -> Any:
+    """The math library's remainder. `arith.remf` becomes an `frem`, which JAX 0.12 refuses."""
+    module = ir.InsertionPoint.current.block.owner.operation
+    while module.parent is not None:
+        module = module.parent
+    if "__nv_fmodf" not in ir.SymbolTable(module):
+        with ir.InsertionPoint(module.regions[0].blocks[0]):
+            kind = ir.TypeAttr.get(ir.Type.parse("!llvm.func<f32(f32, f32)>"))
+            llvm.LLVMFuncOp("__nv_fmodf", kind, sym_visibility="private")
+    return llvm.call(x.type, [x, y], [], [], callee="__nv_fmodf")

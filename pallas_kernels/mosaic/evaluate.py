@@ -154,7 +154,9 @@ class Scope:
 
     def _cast(self, x: Node, dtype: DType) -> Reg:
         if dtype in PAIRED:
-            return fragments.pack(self(formats.cast(x, F32)), self.machine.constant(0), dtype)
+            wide = self(formats.cast(x, F32))
+            pair = fragments.pack(wide.take(2, 0), wide.take(2, 1), dtype)
+            return join([pair & 0xFFFF, pair >> 16][: wide.shape[2]], 2)
         if x.dtype in PAIRED and self._has_pairs(x):
             value = join(fragments.unpack(self.pair(x), x.dtype), 2)
         elif x.dtype in PAIRED:

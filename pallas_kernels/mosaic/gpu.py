@@ -77,7 +77,7 @@ def _scalar_op(name: str, *args: Any) -> Any:
         if name.startswith("setp"):
             test = name.split(".")[1].upper()
             return arith.cmpf(getattr(arith.CmpFPredicate, "UNE" if test == "NE" else f"O{test}"), *floats)
-        function = arith.remf if name == "fmod" else getattr(math, _MATH_NAMES.get(name, name))
+        function = compat.fmod if name == "fmod" else getattr(math, _MATH_NAMES.get(name, name))
         return arith.bitcast(_int(32), function(*floats))
     code = f"{name} {_places(0, len(values) + 1)};"
     if name == "lop3.and_xor":  # ptxas would take two instructions for two constants.
@@ -312,5 +312,5 @@ class Gpu(Machine):
         _ptx("wgmma.commit_group.sync.aligned;")
 
     def await_products(self, pending: int, totals: Sequence[Reg] = ()) -> list[Reg]:
-        _ptx(f"wgmma.wait_group.sync.aligned {pending};")
+        _ptx(f"wgmma.wait_group.sync.aligned {pending};" if pending else compat.AWAIT_ALL)
         return [self._pinned([total])[0] for total in totals]

@@ -92,6 +92,7 @@ class MosaicKernel:
     def _launch(self, types: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[jax.Array]) -> Any:
         from jax.experimental.pallas import mosaic_gpu as plgpu  # Importing it takes a second.
 
+        from pallas_kernels.mosaic import compat
         from pallas_kernels.mosaic.gpu import Gpu
 
         plan = self.plan
@@ -99,7 +100,9 @@ class MosaicKernel:
         views = [_as_integers(flat[array]).reshape(-1, stride) for array, stride in plan.views]
 
         def body(*refs: Any) -> None:
-            @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(refs))
+            kinds = [compat.read_only_ref()] * (len(flat) + len(views))
+
+            @plgpu.inline_mgpu(arg_types=(*kinds, *[plgpu.RefType()] * (len(refs) - len(kinds))))
             def emit(context: Any, *memrefs: Any) -> None:
                 self.program(Gpu(context, memrefs[:-1], memrefs[-1], plan.blocks))
 

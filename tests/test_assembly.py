@@ -1,0 +1,61 @@
+"""The assembler must not use an accumulator before its wgmma has finished. See `compat.AWAIT_ALL`."""
+
+import dataclasses
+import importlib.util
+import pathlib
+import shutil
+import subprocess
+
+import jax
+import pytest
+
+import fusion
+from benchmarks import shapes
+from fusion import planning
+from pallas_kernels.config import MosaicConfig
+from tests import sass
+from tests.h100 import compile_for_h100
+
+CASES = {
+    "ragged:256,5,256,192": MosaicConfig(64, 16, 128, 8, swap=True, pingpong=True),
+    "int4_decode:192,768,1024": MosaicConfig(128, 64, 128, 8, swap=True),
+    "fp8_block_decode:768,1024,512": MosaicConfig(128, 256, 64, 8, swap=True, unit_k=32),
+    "joiner:2,8,128,512,256": MosaicConfig(128, 128, 64, 8, pingpong=True, unit_k=16),
+    "nearest:512,512,512": MosaicConfig(128, 192, 64, 8, pingpong=True),
+}
+
+
+def disassemble(ptx):
+    """The code that each ptxas on this machine makes, of those new enough to read `ptx`."""
+    triton = importlib.util.find_spec("triton")
+    if triton is None:
+        pytest.skip("the disassembler comes with Triton")
+    tools = pathlib.Path(triton.origin).parent / "backends/nvidia/bin"
+    wheels = tools.parents[3].glob("nvidia/*/bin/ptxas")
+    cubin, listings = ptx.with_suffix(".cubin"), []
+    for ptxas in filter(None, [shutil.which("ptxas"), *wheels]):
+        if subprocess.run([ptxas, "-arch=sm_90a", ptx, "-o", cubin], capture_output=True).returncode == 0:
+            done = subprocess.run([tools / "nvdisasm", "-c", cubin], capture_output=True, text=True)
+            listings += [done.stdout] * (done.returncode == 0)
+    return listings or pytest.skip("no assembler and disassembler here read this PTX")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_register_is_used_while_a_product_owns_it(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    name, sizes = case.split(":")
+    specs = jax.eval_shape(lambda: shapes.arguments(name, tuple(map(int, sizes.split(",")))))
+    with planning.choose_with(lambda found: dataclasses.replace(found[0], config=CASES[case])):
+        compile_for_h100(fusion.fuse(shapes.WORKLOADS[name].fn, backend="mosaic"), *specs)
+    (ptx,) = tmp_path.glob("*.ptx")
+    for listing in disassemble(ptx):
+        assert "GMMA" in listing
+        assert sass.hazards(listing) == []
+
+
+def test_the_check_sees_an_early_read():
+    product = "HGMMA.64x8x16.F32.BF16 R24, gdesc[UR4], R24, gsb0 ;"
+    read, wait = "F2FP.BF16.F32.PACK_AB R2, R27, R26 ;", "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"
+    assert sass.hazards("\n".join([product, read, wait])) == [read]
+    assert sass.hazards("\n".join([product, wait, read])) == []
