@@ -64,7 +64,7 @@ def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any
     """
 
     def rule(ctx: Any, error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
-        trees = []
+        trees: list[Any] = []
 
         def checked(*args: Any) -> list[Any]:
             after, results = _checkify.checkify_jaxpr(

@@ -62,6 +62,8 @@ def _around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
     params = {"call_jaxpr": body, "options": options}
     _, effects = region_p.abstract_eval(*body.in_avals, **params)
     # The body of a `shard_map` has a mesh of its own, which its equations carry.
-    with jax.sharding.use_abstract_mesh(body.eqns[0].ctx.cur_abstract_mesh):
+    with body.eqns[0].ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh):
         eqn = core.new_jaxpr_eqn(inputs, outputs, region_p, params, effects)
     return core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, body.debug_info, body.is_high)
