@@ -10,7 +10,7 @@ from jax._src.interpreters import ad as _ad
 
 # Resolves a precision against `jax_default_matmul_precision`, as `lax.dot_general` does.
 from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 
 def slice_in_dim(x: jax.Array, start: int, stop: int, axis: int) -> jax.Array:
@@ -50,6 +50,14 @@ def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized
     )
     forwarded = [None if i is None else i - len(jaxpr.consts) for i in forwarded]
     return Linearized(forward, tangent, forwarded, nonzero_out, types.unpack()[2])
+
+
+def is_high_custom_derivative(eqn: JaxprEqn) -> bool:
+    """Whether it calls a function with a user's rule, under `jax_custom_jvp3` or `jax_custom_vjp3`.
+
+    The classes of those calls are private.
+    """
+    return type(eqn.params.get("_prim")).__name__ in ("CustomJVPTraced", "CustomVJPTraced")
 
 
 def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ inputs and `x @ u`. For dropout it is the mask, and not the random bits.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from analysis import support
-from analysis.compat import is_plain_jit
+from analysis.compat import is_plain_jit, trace
 from analysis.graph import Graph, Op, Value, evaluate, transparent_body
 from fusion import compat, region
 from fusion.options import Options
@@ -38,7 +39,11 @@ def _is_cheap(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a movement or elementwise work, or a call of nothing else."""
     if eqn.effects:
         return False
-    body = transparent_body(eqn)
+    body, avals = transparent_body(eqn), [atom.aval for atom in eqn.invars]
+    is_plain = all(isinstance(aval, jax.core.ShapedArray) for aval in avals)
+    if compat.is_high_custom_derivative(eqn) and is_plain:  # Judged by what it expands to.
+        with eqn.ctx.manager:
+            body = trace(functools.partial(eqn.primitive.bind, **eqn.params), avals)
     return all(map(_is_cheap, body.eqns)) if body else eqn.primitive.name in support.RECOMPUTABLE
 
 
@@ -90,7 +95,7 @@ def _with_inner_regions(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
         if eqn.primitive.name == "jit" and region.has_products(body := eqn.params["jaxpr"]):
             return eqn.replace(params={**eqn.params, "jaxpr": _with_inner_regions(body, options)})
         if eqn.primitive.name in ("scan", "cond", "shard_map"):
-            return eqn.replace(params=region.enter(eqn.primitive, eqn.params, options))
+            return eqn.replace(params=dict(region.enter(eqn.primitive, eqn.params, options)))
         return eqn
 
     return jaxpr.replace(eqns=list(map(entered, jaxpr.eqns)))

@@ -240,8 +240,8 @@ OPTIMIZERS = [optax.adamw(1e-3), optax.sgd(0.1, 0.9), optax.lion(1e-3), optax.ad
 EXPECTED_STOP = re.compile(
     "cheaper|faster outside|another (kernel|product)|whole product first|runs (first|much later)"
 )
-# Beside these layers' products, only the gradient of a lookup is something no kernel can hold.
-EXPECTED_PRIMITIVES = {"scatter-add"}
+# No kernel can hold the gradient of a lookup, nor, since JAX 0.12, all of that of `erfc`.
+EXPECTED_PRIMITIVES = {"scatter-add", "polynomial"}
 
 
 @pytest.mark.parametrize("name", LAYERS)
