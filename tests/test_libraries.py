@@ -240,12 +240,15 @@ OPTIMIZERS = [optax.adamw(1e-3), optax.sgd(0.1, 0.9), optax.lion(1e-3), optax.ad
 EXPECTED_STOP = re.compile(
     "cheaper|faster outside|another (kernel|product)|whole product first|runs (first|much later)"
 )
-# No kernel can hold the gradient of a lookup, nor, since JAX 0.12, all of that of `erfc`.
-EXPECTED_PRIMITIVES = {"scatter-add", "polynomial"}
+# No kernel can hold the gradient of a lookup.
+EXPECTED_PRIMITIVES = {"scatter-add"}
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_stock_layers_stop_a_fusion_only_where_expected(name):
+def test_stock_layers_stop_a_fusion_only_where_expected(name, request):
+    if name == "exact gelu" and jax.__version_info__ >= (0, 12):
+        why = "the gradient of erfc has a `polynomial`, and an `exp` of a stated accuracy"
+        request.applymarker(pytest.mark.xfail(reason=why))
     apply, params, rest = LAYERS[name]()
     optimizer = OPTIMIZERS[list(LAYERS).index(name) % len(OPTIMIZERS)]
 
