@@ -48,11 +48,17 @@ def arrays(*specs):
 
 
 def forcing(knobs):
-    """Inside this block, every kernel has the planner's best config but for `knobs`."""
+    """Inside this block, every kernel has the planner's best config but for `knobs`.
+
+    With a `block_m` among them, the planner's options for its own tile return to their defaults.
+    """
 
     def pick(candidates):
         best = candidates[0]
-        config = dataclasses.replace(best.config, **knobs)
+        config = best.config
+        if "block_m" in knobs:
+            config = type(config)(config.block_m, config.block_n, config.block_k, config.stages)
+        config = dataclasses.replace(config, **knobs)
         backends.build(best.growth.fusion, config, targets.present() or H100)
         return dataclasses.replace(best, config=config)
 

@@ -44,6 +44,9 @@ SPELLINGS = {
     ],
 }
 
+# What JAX traces, but XLA cannot run on a CPU.
+NO_REFERENCE = {BF16: {"fma"}, F16: {"fma"}, E4M3: {"fma", *LIBRARY}, BOOL: {"add_any"}}
+
 
 def spellings(name):
     """Functions that bind the primitive. There are none if this version of JAX lacks it."""
@@ -87,11 +90,10 @@ def accepts(fn, dtype):
 
 
 def rows(dtype):
-    """(label, primitive, function of three operands, their type) for each row that takes `dtype`."""
-    # XLA cannot compile all of the math library for 8-bit floats.
-    for name in sorted(TABLE.keys() - (LIBRARY.keys() if dtype == E4M3 else set())):
+    """(label, primitive, function of three operands, `dtype`) for each row that takes `dtype`."""
+    for name in sorted(TABLE.keys() - NO_REFERENCE.get(dtype, set())):
         for number, fn in enumerate(spellings(name)):
-            if accepts(fn, dtype) and not (name == "add_any" and dtype == BOOL):
+            if accepts(fn, dtype):
                 yield f"{name}.{number}", name, lambda *xs, fn=fn: fn(*xs[: arity(fn)]), dtype
 
 

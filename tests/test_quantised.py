@@ -58,8 +58,7 @@ def assert_decodes(backend, dtype, wide, layout, **options):
 @pytest.mark.parametrize("wide", [BF16, F16], ids=str)
 @pytest.mark.parametrize("dtype", CODES, ids=str)
 def test_mosaic_decodes_every_bit_pattern_in_registers(dtype, wide, layout):
-    tile = {"block_m": 128, "block_n": 128, "block_k": 128, "split_k": 1}
-    config = {"swap": True, "pingpong": True, "cluster": "", **tile}
+    config = {"block_m": 128, "block_n": 128, "block_k": 128, "swap": True, "pingpong": True}
     assert_widened_in_registers(assert_decodes("mosaic", dtype, wide, layout, config=config))
 
 

@@ -13,10 +13,8 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 KINDS = (jnp.sum, jnp.max, jnp.min, jnp.argmax, jnp.argmin)
 ALL = "reduce_sum reduce_max reduce_min argmax argmin"
 # Several tiles along each axis, the last ones partial.
-SMALL_TILES = {
-    "mosaic": {"block_m": 64, "block_n": 64, "pingpong": True, "cluster": ""},
-    "triton": {"block_m": 64, "block_n": 64, "warps": 4},
-}
+_TILE = {"block_m": 64, "block_n": 64}
+SMALL_TILES = {"mosaic": {**_TILE, "pingpong": True}, "triton": _TILE}
 
 
 def dot(x, w):

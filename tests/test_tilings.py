@@ -35,10 +35,9 @@ PROGRAMS = {
     "unaligned": Case(jnp.matmul, "bf16[131,203] bf16[203,77]"),
 }
 
-_TILE = {"block_n": 64, "block_k": 64, "stages": 3, "split_k": 1, "band": 8, "swap": False}
 BASE = {
-    "mosaic": {**_TILE, "block_m": 128, "pingpong": False, "cluster": "", "repack": False},
-    "triton": {**_TILE, "block_m": 64, "warps": 4},
+    backend: {"block_m": block_m, "block_n": 64, "block_k": 64, "stages": 3}
+    for backend, block_m in (("mosaic", 128), ("triton", 64))
 }
 PINGPONG = {"pingpong": True, "block_m": 64}
 
@@ -46,7 +45,8 @@ TILINGS = [
     ("mosaic", "scaled", {}),
     ("mosaic", "scaled", {"block_m": 256, "stages": 2}),
     ("mosaic", "scaled", {**PINGPONG, "band": 2}),
-    ("mosaic", "scaled", {"cluster": "m"}),
+    ("mosaic", "scaled", {"cluster": "m", "unit_k": 32}),
+    ("mosaic", "quantised", {**PINGPONG, "swap": True, "block_n": 32, "rings": 2, "unit_k": 16}),
     ("mosaic", "scaled", {**PINGPONG, "cluster": "n"}),
     ("mosaic", "scaled", {"swap": True}),
     ("mosaic", "gated", {"pingpong": True, "cluster": "m"}),
