@@ -207,9 +207,7 @@ TABLE: dict[str, Row] = {
         sharp=True,
         closed=True,
     ),
-    "reduce_precision": Row(
-        reduce_precision, params=("exponent_bits", "mantissa_bits"), sharp=True, closed=True
-    ),
+    "reduce_precision": Row(reduce_precision, ("exponent_bits", "mantissa_bits"), sharp=True),
     "shift_left": Row(_shift("left"), typed=True),
     "shift_right_logical": Row(_shift("logical"), typed=True),
     "shift_right_arithmetic": Row(_shift("arithmetic"), typed=True),

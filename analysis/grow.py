@@ -35,6 +35,7 @@ class Growth:
         stops: operations of the site that turned out not to fit.
         operands, product: the arrays that XLA would pass to and get from the bare product.
         users: how many products read each of those operands.
+        scaled: whether each operand had a scale, which has moved to the epilogue.
     """
 
     fusion: GemmFusion
@@ -46,6 +47,7 @@ class Growth:
     operands: tuple[Array, Array]
     product: Array
     users: tuple[int, int]
+    scaled: tuple[bool, ...]
 
 
 def _array(value: Value) -> Array:
@@ -69,7 +71,7 @@ class _Grower:
         kernel = {name: coordinate(name, extent) for name, extent in self.extents.items()}
         kernel["k"] = coordinate("k", axes.extent("k"))
         sides: tuple[list[Node], list[Node]] = [], []
-        placed = []
+        placed, self.scaled = [], [False, False]
         choices = itertools.product(*(range(fold.count) for fold in folds.values()))
         for which, op in itertools.product(choices, self.site.products):
             at, guard, scales = dict(kernel), ALWAYS, []
@@ -84,6 +86,7 @@ class _Grower:
                     node, scale = algebra.factor_scale(node)
                 sides[i].append(node)
                 scales += [scale] if scale else []
+                self.scaled[i] |= scale is not None
             placed.append((op.output, guard, axes.locate(axes.result, at), scales))
         count = len(placed)
         operands, self.accumulator, self.exact = products.arithmetic(
@@ -237,4 +240,5 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         (_array(lhs), Array((len(site.products), *rhs.shape), rhs.dtype)),
         Array((len(site.products), *site.products[0].output.shape), site.products[0].output.dtype),
         (readers(lhs), readers(rhs)),
+        tuple(grower.scaled),
     )

@@ -35,6 +35,8 @@ def obstacle(op: Op) -> Refusal | None:
             return Refusal(f"the shape {value.shape} is symbolic", "export with fixed shapes")
         if value.size == 0 and (op.name not in ("concatenate", "pad") or value is op.output):
             return Refusal(f"{value} is empty")
+    if is_product and dtypes.bits(op.output.dtype) < 8:
+        return Refusal("kernels do not write arrays of 4-bit elements", "ask for an int32 result")
     if op.params.get("accuracy") is not None or op.params.get("out_dtype") is not None:
         return Refusal("it asks for a particular accuracy or result type")
     if op.name == "bitcast_convert_type" and op.inputs[0].shape != op.output.shape:

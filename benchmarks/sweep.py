@@ -27,7 +27,7 @@ def _alternatives(candidates: list[Candidate]) -> list[Candidate]:
     ranked = []
     for candidate in (c for c in candidates[1:] if c.config):
         config: Any = candidate.config
-        tile = (config.backend, config.block_m, config.block_n, getattr(config, "pingpong", 0), getattr(config, "unit_k", 0))
+        tile = (config.backend, config.block_m, config.block_n, getattr(config, "pingpong", 0), getattr(config, "rings", 0))
         kinds = [tile, (config.backend, candidate.growth.parts, config.swap)]
         repeats = seen.get(kinds[0], 0) + seen.get(kinds[1], 0) / 3
         ranked.append((candidate.seconds * 1.07**repeats, len(ranked), candidate))

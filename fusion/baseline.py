@@ -24,7 +24,7 @@ def _operand_bytes(growth: Growth, side: int) -> float:
     fusion, array = growth.fusion, growth.operands[side]
     nodes = fusion.operands(("lhs", "rhs")[side])
     loads = [x for x in map(unwidened, nodes) if isinstance(x, Load)]
-    if len(loads) == len(nodes):
+    if len(loads) == len(nodes) and not growth.scaled[side]:
         # XLA's own kernels widen an operand as they read it.
         sources = sum(fusion.inputs[number].size for number in {load.array for load in loads})
         names = ("b", "mn"[side], "k")
@@ -47,7 +47,7 @@ def _epilogue_bytes(growth: Growth) -> float:
             return 0
     # A product that is also a result is written either way.
     again = sum(r.array.nbytes for r in fusion.results if not r.reduction and all(_is_bare(w.value) for w in r.writes))
-    return max(growth.product.nbytes + timing.result_bytes(fusion) - 2 * again, 0)
+    return max(growth.product.nbytes + timing.result_bytes(fusion) - again, 0)
 
 
 def passes(growth: Growth) -> dict[str, float]:
@@ -68,16 +68,41 @@ def alignment(growth: Growth) -> float:
     return math.gcd(16, *(a.shape[-1] * dtypes.bits(a.dtype) // 8 for a in arrays if a.shape and a.shape[-1] > 1))
 
 
-def product_seconds(growth: Growth, device: Device) -> float:
-    """The bare product. Erring on the fast side keeps doubtful cases with XLA."""
-    fusion = growth.fusion
+def _is_vector_product(growth: Growth) -> bool:
+    """XLA does a product with one row or one column as a reduction, with its operands fused in."""
+    sizes = [array.size for array in growth.operands]
+    return not growth.fusion.partition and growth.product.size * growth.fusion.k in sizes
+
+
+def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
+    """For each part of a fusion, the time of the kernels that XLA would run for it."""
+    times = {part: timing.xla_pass(size, device) for part, size in passes(growth).items()}
+    if "epilogue" in times:
+        kinds = [result.reduction for result in growth.fusion.results]
+        times["epilogue"] += 0.6 * timing.LAUNCH * (len(kinds) - 1)
+        if "exp_sum" in kinds:  # It needs the maximum first.
+            times["epilogue"] += growth.product.nbytes / device.bandwidth
+    return times
+
+
+def seconds(growth: Growth, device: Device) -> float:
+    """All that XLA would do. Erring on the fast side keeps doubtful cases with XLA."""
+    fusion, extra = growth.fusion, pass_seconds(growth, device)
+    if _is_vector_product(growth) and dtypes.bits(min((a.dtype for a in fusion.inputs), key=dtypes.bits)) >= 16:
+        work = timing.overlapped(timing.least_bytes(fusion) / device.bandwidth, fusion.flops * 70 / device.flops)
+        return timing.LAUNCH + work + extra.get("epilogue", 0)
     slowdown = 14.0 if fusion.exact else fusion.operand_type.itemsize / 2
     if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
-        slowdown = 2
-    slowdown *= {16: 1, 8: 1.6, 4: 2}.get(int(alignment(growth)), 3.5) if not fusion.exact else 1
+        slowdown = 2.2
     size = float(sum(array.nbytes for array in (*growth.operands, growth.product)))
+    start = 2.4e-6 + min(fusion.k * 1.5e-9, 2e-6)  # A long k takes a while, or a second kernel.
+    if not fusion.exact and (width := int(alignment(growth))) < 16:
+        slowdown *= {8: 1.6, 4: 2}.get(width, 3.5)
+        start += timing.LAUNCH
     if fusion.partition:  # It masks a copy of the rows for each component, and multiplies them all.
         slowdown *= fusion.partition.groups
         size += 2 * fusion.partition.groups * growth.operands[0].nbytes
+        start += 2 * timing.LAUNCH
     compute = fusion.flops * slowdown / device.flops
-    return 2.6e-6 + timing.overlapped(compute, size / device.bandwidth)
+    written = 0.2 * growth.product.nbytes / device.bandwidth  # Not all of it overlaps.
+    return start + timing.overlapped(compute + written, size / device.bandwidth) + sum(extra.values())

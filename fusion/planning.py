@@ -19,7 +19,8 @@ from pallas_kernels.device import Device
 from pallas_kernels.triton import launch
 
 # A kernel must be expected to take at most this share of XLA's time.
-_MARGIN, _UNMEASURED_MARGIN = 0.95, 0.6
+# The model was fitted on 16-bit operands on one kind of GPU, and is trusted less beyond that.
+_MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.8, 0.6
 _REFINED = 6
 
 
@@ -99,7 +100,7 @@ def _forced(growth: Growth, usable: list[str], device: Device) -> list[Candidate
 def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> list[Candidate]:
     """Each back end on each choice of parts that could be fast enough."""
     whole = grow(PARTS)
-    passes = {part: timing.xla_pass(size, device) for part, size in baseline.passes(whole).items()}
+    passes = baseline.pass_seconds(whole, device)
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
@@ -149,10 +150,10 @@ def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice
         with choose_with(tuned.pick):
             return choose(grow, options, device)
     usable, note = _usable(whole, options, device)
-    xla = baseline.product_seconds(whole, device)
-    xla += sum(timing.xla_pass(size, device) for size in baseline.passes(whole).values())
+    xla = baseline.seconds(whole, device)
     if options.backend == "auto":
-        limit = xla * (_MARGIN if device.measured else _UNMEASURED_MARGIN)
+        margin = _MARGIN if whole.fusion.operand_type.itemsize == 2 else _OTHER_TYPES_MARGIN
+        limit = xla * (margin if device.measured else _UNMEASURED_MARGIN)
         candidates = _refine(_automatic(grow, usable, device, limit), device)
         place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, candidates))
         candidates.insert(place, Candidate(whole, None, xla, whole.fusion.digest))

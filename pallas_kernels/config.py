@@ -50,6 +50,8 @@ class MosaicConfig(Config):
     """Two warpgroups compute. They share a tile by rows, or with `pingpong` take tiles in turn.
 
     Attributes:
+        rings: with 2, each ping-pong warpgroup has a producer and stages of its own and never waits
+            for its turn, so that its prologues, too, run under the other's products.
         unit_k: how much of k a prologue computes in registers before it starts the product.
         cluster: "m" or "n" pairs blocks along that axis; they load what they share once.
         repack: XLA first pads the rows of operands that are not aligned to 16 bytes.
@@ -58,6 +60,7 @@ class MosaicConfig(Config):
     backend: ClassVar[str] = "mosaic"
 
     pingpong: bool = False
+    rings: int = 1
     unit_k: int = 64
     cluster: str = ""
     repack: bool = False

@@ -97,5 +97,6 @@ def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, st
         partial = 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
     memory = (least_bytes(fusion) + partial) / (bandwidth * device.bandwidth)
-    others = (xla_pass(partial, device) if partial else 0) + (3 * LAUNCH if fusion.partition else 0)
+    others = xla_pass(partial, device) if partial else 0
+    others += LAUNCH * 2 * bool(fusion.partition) + LAUNCH * any(r.reduction == "exp_sum" for r in fusion.results)
     return start + overlapped(compute, memory) + others

@@ -71,14 +71,14 @@ def vector_bytes(address: Index, bits: int, extents: Iterable[tuple[str, int]]) 
     return widest * bits / 8
 
 
-def matrices(fusion: GemmFusion, nodes: Sequence[Node], axis: str) -> list[Load]:
+def matrices(fusion: GemmFusion, nodes: Sequence[Node], axis: str, tile: tuple[int, int] = (128, 64)) -> list[Load]:
     """The loads of operands that read a whole tile's worth of different elements."""
 
     def is_matrix(load: Load) -> bool:
         spans = {**fusion.extents, "k": fusion.k}
-        for name in (axis, "k"):
+        for name, block in zip((axis, "k"), tile, strict=True):
             parts = pointers.fragments(load.address, name, spans[name])
-            if parts and not parts[0].stride and parts[0].count > 8:
+            if parts and not parts[0].stride and (len(parts) == 1 or parts[0].count % block == 0):
                 return False
         return "k" in load.address.names and (axis in load.address.names or spans[axis] == 1)
 

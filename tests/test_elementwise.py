@@ -158,7 +158,7 @@ def faults(name, got, plain, exact):
     dtype = got.dtype
     got, plain, exact = (np.asarray(x).astype(np.float64) for x in (got, plain, exact))
     right = (got == plain) | (got == exact) | (np.isnan(got) & np.isnan(plain))
-    if is_float(dtype) and name in TABLE and not TABLE[name].closed:
+    if is_float(dtype) and name in TABLE and not (TABLE[name].closed or TABLE[name].sharp):
         # CUDA's math library promises four units in the last place, and may flush subnormals.
         info = jnp.finfo(dtype)
         tolerance = (4 if dtype == F32 else 1) * float(info.eps)

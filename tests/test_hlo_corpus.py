@@ -29,8 +29,8 @@ MOST_ELEMENTS = 2**20
 #: Modules that cannot be run, with the error that says why.
 NOT_RUN = {"device__BroadcastOfVectorConstantIsFused": "its values were left out of the text"}
 
-#: Bugs of ours. These are not run, as on a GPU they could harm the tests that follow.
-KNOWN_BUGS = {"device__RejectDotInt4HLO": "a product with a 4-bit result is stored out of bounds"}
+#: Modules whose product stays with XLA, and why.
+DECLINED = {"device__RejectDotInt4HLO": "do not write arrays of 4-bit elements"}
 
 #: Modules that give NaN throughout, whatever their inputs: they compute sqrt(-1), or 0 / 0.
 ALL_NAN = re.compile(r"HandlesNaNs|DoNotFuseTooManyParameters$")
@@ -160,8 +160,10 @@ def random_array(spec, rng):
 
 @pytest.mark.parametrize("backend", ["triton", "mosaic"])
 def test_kernels_give_the_right_numbers(small, backend):
-    if small.name in KNOWN_BUGS:
-        pytest.xfail(KNOWN_BUGS[small.name])
+    if small.name in DECLINED:
+        (reason,) = fusion.explain(small.load(), backend=backend).declined
+        assert DECLINED[small.name] in reason.why
+        return
     program, on_gpu = small.load(), targets.present() is not None
     rng = np.random.default_rng(0)
     args = [random_array(spec, rng) for spec in program.arg_specs]

@@ -13,8 +13,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-WARPGROUPS = 3
-
 
 class RaceError(RuntimeError):
     """A kernel's result could depend on timing."""
@@ -64,8 +62,8 @@ class Block:
 
 
 class Cluster:
-    def __init__(self, blocks: int, shared_memory: int) -> None:
-        self.threads = blocks * WARPGROUPS
+    def __init__(self, blocks: int, warpgroups: int, shared_memory: int) -> None:
+        self.warpgroups, self.threads = warpgroups, blocks * warpgroups
         self.blocks = [Block(shared_memory, self.threads) for _ in range(blocks)]
         self._turn = threading.Condition()
         self._waiting: dict[int, Callable[[], bool]] = {}

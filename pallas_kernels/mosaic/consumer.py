@@ -17,10 +17,10 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
     Then one consumer's epilogue runs under the other's main loop. The ring alone keeps them in turn.
     """
     m, plan, fusion = ring.machine, ring.plan, ring.plan.fusion
-    pingpong = plan.config.pingpong
-    top = m.constant(0) if pingpong else m.warpgroup * plan.rows
-    rows = [top + fragments.rows(m, block, plan.row_order or 16) for block in range(plan.rows // 64)]
-    spare = m.shared + plan.stages * plan.stage
+    top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.rows
+    blocks = plan.rows // 64
+    rows = [top + fragments.rows(m, block, plan.row_order or 16, blocks) for block in range(blocks)]
+    spare = m.shared + plan.spare
     scratch = spare + m.warpgroup * plan.scratch
     staging = spare + (m.warpgroup * 4 + m.thread // 32) * STAGING + 2 * plan.scratch
     loops = [MainLoop(ring, stretch, top, rows, scratch) for stretch in plan.stretches]
@@ -48,7 +48,7 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
         return state[:2], [join(pair, 0) for pair in zip(zeros(fusion.products), state[2:], strict=True)]
 
     def turn(number: Reg, place: list[Reg]) -> list[Reg]:
-        if pingpong:  # Step over the stages of the other consumer's last tile.
+        if plan.alternates:  # Step over the stages of the other consumer's last tile.
             number = number * 2 + m.warpgroup
             other = ring.tile(scope, (number + -1).op("max.s32", 0))
             steps = other(sum((s.k.count for s in plan.stretches[1:]), plan.stretches[0].k.count) * fusion.r)
@@ -60,6 +60,6 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
         return place
 
     # Every stage starts empty.
-    m.arrive(ring.empty(ring.slots), m.warpgroup.op("setp.eq.u32", 0) if pingpong else None)
+    m.arrive(ring.empty(ring.slots), m.warpgroup.op("setp.eq.u32", 0) if plan.alternates else None)
     turns = ring.turns(scope)
-    m.loop((turns + m.warpgroup * -1 + 1) // 2 if pingpong else turns, [m.constant(0)] * 2, turn)
+    m.loop((turns + m.warpgroup * -1 + 1) // 2 if plan.alternates else turns, [m.constant(0)] * 2, turn)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 
 from analysis import dtypes
+from analysis.dtypes import DType
 from analysis.gemm import GemmFusion
 from analysis.nodes import Load
 from analysis.terms import find
@@ -29,12 +30,12 @@ _GATHER = 14  # Instructions' worth of time for an element of an operand from gl
 
 
 FIT = {
-    "clock": 0.89, "bandwidth": 0.97, "start": 3.2, "cluster_start": 0.7, "step": 40.0,
-    "narrowest": 32.0, "unit": 60.0, "issue": 3.0, "throughput": 1.5, "blocked16": 0.5,
-    "blocked32": 0.6, "blocked64": 0.8, "serial": 300.0, "serial_issue": 2.5, "tma_rate": 62.0,
-    "copy_rate": 52.0, "multicast": 0.35, "latency": 900.0, "chase": 750.0, "tile": 500.0,
-    "epilogue": 2.0, "shared_epilogue": 1.3, "scattered": 25.0, "store_rate": 24.0,
-    "interference": 0.1,
+    "clock": 0.847, "bandwidth": 0.915, "start": 1.74, "cluster_start": 2.21, "step": 41.3,
+    "narrowest": 61.9, "unit": 65.0, "issue": 1.25, "throughput": 0.493, "blocked16": 1.17,
+    "blocked32": 1.33, "blocked64": 1.32, "serial": 353.0, "serial_issue": 7.18, "tma_rate": 59.4,
+    "copy_rate": 42.7, "multicast": 0.357, "latency": 2330.0, "chase": 750.0, "tile": 655.0,
+    "epilogue": 2.97, "shared_epilogue": 1.02, "scattered": 31.0, "store_rate": 17.9,
+    "memory_rate": 48.3, "together": 1.08, "interference": 0.0535,
 }  # fmt: skip
 
 
@@ -54,8 +55,10 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
     widths = [n for n in (8, 16, 32, 64, 128, 192, 256) if n < 2 * columns + 8 or n <= 16]
     widths = [n for n in widths if n * turned.products <= 256][-4:]
     direct = all(isinstance(node, Load) for node in turned.operands("lhs"))
-    for (block_m, pingpong), block_n, depth, unit_k in itertools.product(
-        ((64, True), (128, True), (128, False), (256, False)), widths, (1, 2), (64,) if direct else (64, 32, 16)
+    teams = [(64, True, 1), (128, True, 1), (128, False, 1), (256, False, 1)]
+    teams += [] if direct else [(64, True, 2), (128, True, 2)]
+    for (block_m, pingpong, rings), block_n, depth, unit_k in itertools.product(
+        teams, widths, (1, 2), (64,) if direct else (64, 32)
     ):
         block_k, own = family.block_k * depth, block_m // (1 if pingpong else 2)
         sums = own * block_n * turned.products
@@ -63,10 +66,10 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
         if sums > 128 * 192 or block_m >= 4 * max(rows, 48) or too_deep or (not direct and 128 * unit_k > own * block_k):
             continue
         config = dataclasses.replace(
-            family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong, unit_k=unit_k
+            family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong, rings=rings, unit_k=unit_k
         )
         config = dataclasses.replace(config, band=timing.band(turned, config))
-        for split_k in timing.splits(turned, config, device.cores):
+        for split_k in timing.splits(turned, config, device.cores * rings):
             yield dataclasses.replace(config, split_k=split_k)
         if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
@@ -74,15 +77,20 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
                     yield dataclasses.replace(config, cluster=axis)
 
 
+def _widening(dtype: DType) -> float:
+    """Instructions for an element of a `Fragment`, beyond the one that every node counts as."""
+    return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
+
+
 def work(plan: Plan) -> Work:
     config, sides = plan.config, {}
 
-    def cost(operand: Operand, lane: str, bits: dict[int, int]) -> float:
+    def cost(operand: Operand, lane: str, types: list[DType]) -> float:
         if operand.route is Route.DIRECT:
             return 0
         loads = [x for x in find(operand.node, Load) if len(lanes_of(x)) > 1]
         reads = sum(3 if load.array < 0 else _GATHER for load in loads)
-        reads += sum({16: -0.8, 8: 1.2, 4: 0.6}[bits[x.tile]] for x in find(operand.node, Fragment))
+        reads += sum(_widening(types[x.tile]) for x in find(operand.node, Fragment))
         return instructions(operand.node) + reads + (4 if operand.route is Route.STAGED else 0.4)
 
     for lane, block, name in (("i", config.block_m, "a"), ("j", config.block_n, "b")):
@@ -91,8 +99,8 @@ def work(plan: Plan) -> Work:
             share = stretch.k.loop.extent / plan.fusion.k
             tiles = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
             size += share * sum(t.rows * t.width for t in tiles) / (block * config.block_k)
-            bits = {number: dtypes.bits(tile.dtype) for number, tile in enumerate(stretch.tiles)}
-            count += share * sum(cost(x, lane, bits) for x in {getattr(p, name) for p in stretch.products})
+            types = [tile.dtype for tile in stretch.tiles]
+            count += share * sum(cost(x, lane, types) for x in {getattr(p, name) for p in stretch.products})
         sides[lane] = Side(size, count)
     stores = plan.outputs.stores
     epilogue = instructions(([store.value for store in stores], plan.outputs.summed))
@@ -102,7 +110,7 @@ def work(plan: Plan) -> Work:
             epilogue += 1.5
             scattered += not has_lines(plan, store)
         elif "i" not in lanes_of(store.address) or "i" in {x.lane for x in find(store.value, Reduce)}:
-            epilogue += 4  # Rows are spread over threads, which must exchange them.
+            scattered += 0.6  # Rows are spread over threads, which must exchange them.
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
     chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
     serial = any(x.route is Route.STAGED for stretch in plan.stretches for x in stretch.operands)
@@ -115,8 +123,10 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     columns, size = n * fusion.products, fusion.operand_type.itemsize
     sharing = 1 if config.pingpong else 2  # Warpgroups at work on one tile.
     left, right = m * k * work.lhs.size, n * k * work.rhs.size
-    stages = min((device.shared_memory - 20000) // max(left + right, 1), config.stages)
-    if stages < 2 or (m * columns // sharing > 128 * 128 and (work.copies or work.lhs.instructions)):
+    stages = min((device.shared_memory - 20000) // max((left + right) * config.rings, 1), config.stages)
+    if stages <= config.rings or (config.rings > 1 and work.copies):
+        return float("inf")
+    if (m * columns // sharing > 128 * 128 and (work.copies or work.lhs.instructions)):
         return float("inf")
 
     in_registers = work.lhs.instructions > 0 and size == 2
@@ -142,11 +152,17 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     epilogue += timing.result_bytes(fusion) / timing.tiles(fusion, config) / fit["store_rate"]
     turns = ceil_div(timing.tiles(fusion, config, config.cluster), device.cores)
     cycles = main + epilogue
-    if config.pingpong:
+    if config.rings > 1:
+        together = timing.overlapped(tensor, feed) * timing.steps(fusion, config) * fit["together"]
+        cycles = timing.overlapped(ceil_div(turns, 2) * cycles, turns * together + epilogue)
+    elif config.pingpong:
         cycles += (turns - 1) * timing.overlapped(main + fit["interference"] * epilogue, (main + epilogue) / 2)
     else:
         cycles *= turns
     start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
+    # Too few blocks cannot keep enough loads in flight to use all of the bandwidth.
+    busy = min(timing.tiles(fusion, config) / device.cores, 1)
+    cycles = timing.overlapped(cycles, timing.least_bytes(fusion) / (busy * device.cores * fit["memory_rate"]))
     total = timing.finish(fusion, config, device, cycles * fit["clock"], start, fit["bandwidth"])
     padded = [fusion.inputs[i].nbytes for i in unaligned_inputs(fusion)] if config.repack else []
     return total + sum(timing.xla_pass(2 * size, device) for size in padded)

@@ -21,14 +21,24 @@ from pallas_kernels.mosaic.tiles import Tile
 PAIRED = {BF16: "bf16x2", F16: "f16x2"}
 
 
-def rows(m: Machine, block: int, order: int) -> Reg:
-    """The thread's two rows in block number `block`, when rows are dealt by `order`-bit elements."""
+def _nibbles(m: Machine, block: int, blocks: int) -> tuple[Reg, Reg]:
+    """Which 32 rows of 4-bit elements a warp loads, and which 2 of each 4 it takes for `block`.
+
+    The other 2 are for its next block, or if there is just one block, for the next warp.
+    """
+    warp = m.thread // 32
+    return (warp // 2, warp % 2) if blocks == 1 else (warp + block // 2 * 4, m.constant(block % 2))
+
+
+def rows(m: Machine, block: int, order: int = 16, blocks: int = 1) -> Reg:
+    """The thread's two rows in `block` of `blocks`, when rows are dealt by `order`-bit elements."""
     warp, group = m.thread // 32, m.thread % 32 // 4
     if order == 16:
         return warp * 16 + group + static([0, 8], 1) + 64 * block
     if order == 8:
         return warp * 16 + group * 2 + static([0, 1], 1) + 64 * block
-    return warp * 32 + group * 4 + static([0, 1], 1) + (block // 2 * 128 + block % 2 * 2)
+    run, half = _nibbles(m, block, blocks)
+    return run * 32 + group * 4 + half * 2 + static([0, 1], 1)
 
 
 def columns(m: Machine, first: int, count: int) -> Reg:
@@ -82,8 +92,8 @@ class Reader:
     Shared memory is read once, in `words`, which may be called well before the values are wanted.
     """
 
-    def __init__(self, tiles: Sequence[Tile], stage: Reg, top: Reg) -> None:
-        self._tiles, self._stage, self._top = tiles, stage, top
+    def __init__(self, tiles: Sequence[Tile], stage: Reg, top: Reg, blocks: int) -> None:
+        self._tiles, self._stage, self._top, self._blocks = tiles, stage, top, blocks
         self._slice = functools.cache(self._load)
 
     def _load(self, number: int, block: int, first: int) -> Reg:
@@ -98,10 +108,11 @@ class Reader:
             words = m.load_matrices(layout.address(stage, row + lane % 8, element * 2), transposed)
             return join(words, 1).reshaped(2, 2, 1)
         if transposed:
-            byte = (top * bits) // 8 + warp * 16 + block * 8 * bits
+            cell = _nibbles(m, block, self._blocks)[0] if bits == 4 else warp + 4 * block
+            byte = (top * bits) // 8 + cell * 16
             return join(m.load_matrices(layout.address(stage, lane + first, byte), True), 0)
         byte = m.thread % 4 * (bits // 4) + static([first, first + 8]) * bits // 8
-        return m.load(None, layout.address(stage, top + rows(m, block, 16), byte), bits // 4)[0]
+        return m.load(None, layout.address(stage, top + rows(m, block), byte), bits // 4)[0]
 
     def words(self, number: int, block: int, first: int, count: int) -> Reg:
         """The raw registers that hold `count` values of k from `first`, for each group of 8."""
@@ -118,7 +129,8 @@ class Reader:
         if (bits := dtypes.bits(tile.dtype)) == 16:
             return words
         if tile.lanes[0] == "lane":
-            codes = words >> bits * (static([0, 1], 1) + block % (8 // bits) * 2)
+            first_bit = _nibbles(words.machine, block, self._blocks)[1] * (8 if bits == 4 else 0)
+            codes = words >> first_bit + static([0, bits], 1)
         else:
             codes = words.op("prmt.b32", 0, 0x4140) if bits == 8 else words * 0x1001
         return widen(codes, tile.dtype, target)

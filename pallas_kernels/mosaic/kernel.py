@@ -54,18 +54,20 @@ class MosaicKernel:
         """What each thread does."""
         ring, scope = Ring(m, self.plan), Scope(m, {"peer": m.peer})
         ring.start()
-        spare = 72 if self.plan.copies else 40  # A thread of each role shares 504 registers.
+        # One thread of each warpgroup together have 512 registers, taken in eights.
+        rings = self.plan.config.rings
+        spare = (72 if self.plan.copies else 40) if rings == 1 else 32
 
         def producer() -> None:
             m.keep_registers(spare)
             produce(ring, scope.nested(), self._first_view)
 
         def consumer() -> None:
-            m.keep_registers((504 - spare) // 2)
+            m.keep_registers((512 - spare * rings) // 16 * 8)
             consume(ring, scope.nested(), self._first_view + len(self.plan.views))
 
-        m.when(m.warpgroup.op("setp.eq.u32", 2), producer)
-        m.when(m.warpgroup.op("setp.ne.u32", 2), consumer)
+        m.when(m.warpgroup.op("setp.ge.u32", 2), producer)
+        m.when(m.warpgroup.op("setp.lt.u32", 2), consumer)
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         plan = self.plan
@@ -86,7 +88,7 @@ class MosaicKernel:
         plan, outputs = self.plan, host.allocate(types)
         inputs = [host.Buffer(np.asarray(argument)) for argument in arguments]
         views = [host.Buffer(inputs[array].flat.reshape(-1, stride)) for array, stride in plan.views]
-        simulator.run(self.program, plan.clusters, plan.blocks, plan.shared_memory, [*inputs, *views, *outputs])
+        simulator.run(self.program, plan.clusters, (plan.blocks, plan.warpgroups), plan.shared_memory, [*inputs, *views, *outputs])
         return host.collect(outputs)
 
     def _launch(self, types: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[jax.Array]) -> Any:
@@ -116,7 +118,7 @@ class MosaicKernel:
             grid_names=("cluster",),
             cluster=(2,) * (plan.blocks - 1),
             cluster_names=("peer",) * (plan.blocks - 1),
-            num_threads=3,
+            num_threads=plan.warpgroups,
             thread_name="warpgroup",
             kernel_name=self.name,
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),

@@ -47,7 +47,7 @@ class MainLoop:
         for operand in stretch.operands:
             if operand.route is Route.STAGED and operand.layout:
                 for block in range(operand.layout.rows // 64):
-                    row = fragments.rows(m, block, 16)
+                    row = fragments.rows(m, block)
                     lanes = {"i": rows[block]} if operand in lefts else {"j": row % config.block_n}
                     self._staged.append((operand, lanes | whole, row))
 
@@ -66,7 +66,7 @@ class MainLoop:
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
-        reader = fragments.Reader(self._stretch.tiles, stage := ring.stage(slot), self._top)
+        reader = fragments.Reader(self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals))
         scope = scope.bind(stage=stage, fragments=reader)
         self._stage_operands(scope)
         sums = list(totals)

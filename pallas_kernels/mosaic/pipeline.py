@@ -24,15 +24,23 @@ class Ring:
     machine: Machine
     plan: Plan
 
+    @property
+    def number(self) -> Reg:
+        """Which of the block's rings this thread works on."""
+        return self.machine.warpgroup % self.plan.config.rings
+
     def stage(self, slot: Reg) -> Reg:
-        return self.machine.shared + slot * self.plan.stage
+        return self.machine.shared + (slot + self.number * self.plan.stages) * self.plan.stage
+
+    def _barrier(self, slot: Reg, bank: Reg) -> Reg:
+        """Banks 0 and 1 hold each ring's `empty` barriers, and 2 and 3 each consumer's `full` ones."""
+        return self.machine.shared + (slot + bank * self.plan.stages) * 8 + self.plan.barriers
 
     def empty(self, slot: Reg) -> Reg:
-        return self.machine.shared + slot * 8 + self.plan.barriers
+        return self._barrier(slot, self.number)
 
     def full(self, slot: Reg, consumer: Reg) -> Reg:
-        first = self.empty(slot) + 8 * self.plan.stages
-        return first + consumer * (8 * self.plan.stages) if self.plan.config.pingpong else first
+        return self._barrier(slot, (consumer if self.plan.alternates else self.number) + 2)
 
     @property
     def slots(self) -> Reg:
@@ -42,8 +50,8 @@ class Ring:
         m, plan = self.machine, self.plan
         readers = 4 * plan.blocks * (1 if plan.config.pingpong else 2)
         writers = 1 + WARPGROUP * plan.copies
-        fulls = self.full(self.slots, m.constant(static([0, 1], 1)))
-        m.make_barriers([(self.empty(self.slots), readers), (fulls, writers)])
+        empty, full = (self._barrier(self.slots, m.constant(static(b, 1))) for b in ([0, 1], [2, 3]))
+        m.make_barriers([(empty, readers), (full, writers)])
 
     def wait(self, barrier: Reg, slot: Reg, parities: Reg) -> Reg:
         self.machine.wait(barrier, parities >> slot & 1)
@@ -53,13 +61,17 @@ class Ring:
         return slot.op("setp.eq.u32", self.plan.stages - 1).where(0, slot + 1)
 
     def turns(self, scope: Scope) -> Reg:
-        """How many tiles this block takes."""
-        busy, clusters = scope(self.plan.schedule.busy), self.plan.clusters
-        return (busy + self.machine.cluster * -1 + (clusters - 1)) // clusters
+        """How many tiles pass through this ring."""
+        first, stride = self._tiles()
+        return (scope(self.plan.schedule.busy) + first * -1 + (stride - 1)) // stride
+
+    def _tiles(self) -> tuple[Reg, int]:
+        clusters = self.plan.clusters
+        return self.machine.cluster + self.number * clusters, clusters * self.plan.config.rings
 
     def tile(self, scope: Scope, turn: Reg) -> Scope:
-        tile = turn * self.plan.clusters + self.machine.cluster
-        return scope.nested(tile=tile).define(self.plan.schedule.names)
+        first, stride = self._tiles()
+        return scope.nested(tile=turn * stride + first).define(self.plan.schedule.names)
 
 
 def k_loop(

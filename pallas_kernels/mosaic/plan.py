@@ -205,6 +205,8 @@ class Plan:
     ) -> None:
         self.fusion, self.config, self.lengths, self.full_f32 = fusion, config, lengths, full_f32
         self.rows = config.block_m // (1 if config.pingpong else 2)
+        self.alternates = config.pingpong and config.rings == 1
+        self.warpgroups = 2 + config.rings
         self.promotes = fusion.operand_type in FP8  # Their tensor cores keep fewer bits than f32.
         registers = self.rows * config.block_n * fusion.products // 128
         if registers * (1 + self.promotes + (fusion.r > 1)) > _MAX_ACCUMULATOR_REGISTERS:
@@ -225,10 +227,11 @@ class Plan:
         self.stage = max(stretch.size for stretch in self.stretches)
         self.scratch = max(stretch.scratch for stretch in self.stretches)
         fixed = 2 * self.scratch + 8 * STAGING
-        self.stages = min(config.stages, (device.shared_memory - _RESERVED - fixed) // max(self.stage, 1))
+        self.stages = min(config.stages, (device.shared_memory - _RESERVED - fixed) // max(self.stage * config.rings, 1))
         if self.stages < 2:
             raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
-        self.barriers = self.stages * self.stage + fixed
+        self.spare = config.rings * self.stages * self.stage  # Where the scratch and the staging start.
+        self.barriers = self.spare + fixed
         self.shared_memory = self.barriers + 512
         self.blocks = 2 if config.cluster else 1
         self.clusters = min(device.cores // self.blocks, self.schedule.tiles)
@@ -238,8 +241,7 @@ class Plan:
 
     def claim_rows(self, order: int) -> bool:
         """Whether rows can be dealt to threads as a matrix load of `order`-bit elements deals them."""
-        if self.row_order is None and (order > 4 or self.rows % 128 == 0):
-            self.row_order = order
+        self.row_order = self.row_order or order
         return self.row_order == order
 
     def _run(self, axis: str, size: int | None) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from analysis.dtypes import F32, I8, I32, U8, U32, DType
 from pallas_kernels import host
-from pallas_kernels.mosaic.cluster import WARPGROUPS, Barrier, Cluster
+from pallas_kernels.mosaic.cluster import Barrier, Cluster
 from pallas_kernels.mosaic.machine import WARPGROUP, Machine, Matrix, Memory, Operand, Reg, Static
 from pallas_kernels.mosaic.semantics import OPS
 
@@ -44,13 +44,14 @@ class Simulator(Machine):
 
     def __init__(self, cluster: Cluster, number: int, thread: int, buffers: Sequence[host.Buffer]) -> None:
         self._cluster, self._id, self._buffers = cluster, thread, buffers
-        self._block = cluster.blocks[thread // WARPGROUPS]
+        self._peer, warpgroup = divmod(thread, cluster.warpgroups)
+        self._block = cluster.blocks[self._peer]
         self._clock = np.eye(cluster.threads, dtype=np.int64)[thread]
         self._groups: list[list[np.ndarray]] = [[]]  # What running products read; the last is open.
         self.thread = self.constant(_THREAD)
-        self.warpgroup = self.constant(thread % WARPGROUPS)
+        self.warpgroup = self.constant(warpgroup)
         self.cluster = self.constant(number)
-        self.peer = self.constant(thread // WARPGROUPS)
+        self.peer = self.constant(self._peer)
         self.shared = self.constant(0)
 
     def _array(self, value: Operand) -> np.ndarray:
@@ -154,14 +155,14 @@ class Simulator(Machine):
         source = self._buffers[view]
         (height, width), size = source.array.shape, source.flat.itemsize
         top, left, start = *map(self._uniform, corner), self._uniform(to)
-        rows = np.arange(shape[0]).reshape(1 + both, -1)[self._id // WARPGROUPS if both else 0, :, None]
+        rows = np.arange(shape[0]).reshape(1 + both, -1)[self._peer if both else 0, :, None]
         if left * size % 16 or width * size % 16 or (start + rows[0, 0] * shape[1] * size) % 128:
             raise IndexError("a kernel gave TMA a misaligned box")
         row, column = top + rows, left + np.arange(shape[1])
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         data = source.read(row * width + column, inside).view(U8)
         places = _swizzled(start + rows * data.shape[1] + np.arange(data.shape[1]), data.shape[1])
-        for peer in range(2) if both else [self._id // WARPGROUPS]:
+        for peer in range(2) if both else [self._peer]:
             self._shared(places, data, peer)
             self._cluster.blocks[peer].barriers[self._uniform(barrier)].signal(self._clock, 0, -data.size)
         self._clock[self._id] += 1
@@ -235,10 +236,10 @@ class Simulator(Machine):
 
 
 def run(
-    program: Callable[[Machine], None], clusters: int, blocks: int, shared_memory: int, buffers: Sequence[host.Buffer]
+    program: Callable[[Machine], None], clusters: int, shape: tuple[int, int], shared_memory: int, buffers: Sequence[host.Buffer]
 ) -> None:
-    """Runs a grid of `clusters`, each of `blocks` blocks, one cluster after another."""
+    """Runs a grid of `clusters`, each of `shape` blocks by warpgroups, one cluster after another."""
     for number in range(clusters):
-        cluster = Cluster(blocks, shared_memory)
+        cluster = Cluster(*shape, shared_memory)
         machine = functools.partial(Simulator, cluster, number, buffers=buffers)
         cluster.run(lambda thread, machine=machine: program(machine(thread)))  # type: ignore[misc]

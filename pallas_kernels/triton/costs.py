@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from analysis import dtypes
 from analysis.dtypes import F32
 from analysis.gemm import GemmFusion
-from analysis.index import coordinate, substitute
+from analysis.index import Read, coordinate, substitute
 from analysis.nodes import Load
+from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
@@ -27,10 +28,10 @@ _THIN = ((16, 128), (16, 64), (32, 128), (128, 32), (128, 16), (64, 16), (16, 32
 
 
 FIT = {
-    "clock": 0.89, "bandwidth": 0.97, "start": 1.8, "exact": 20.0, "wgmma": 1.05, "mma": 2.2,
-    "issue": 1.3, "hidden": 0.7, "load_rate": 48.0, "wait": 350.0, "computed_wait": 600.0,
-    "exposed": 0.5, "step": 30.0, "epilogue": 1.0, "store_rate": 32.0, "tile": 2600.0,
-    "sharing": 0.8,
+    "clock": 0.523, "bandwidth": 0.813, "start": 1.64, "exact": 20.0, "mma": 2.77,
+    "issue": 4.42, "hidden": 0.788, "load_rate": 34.1, "wait": 818.0, "computed_wait": 1620.0,
+    "exposed": 0.814, "step": 97.1, "epilogue": 4.74, "store_rate": 65.7, "tile": 480.0,
+    "sharing": 0.435,
 }  # fmt: skip
 
 
@@ -51,6 +52,8 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
         elements = m * n * accumulators * (4 if turned.exact else 1)
         k = max(min(depth // size, timing.power_above(turned.k)), 32 if size == 1 else 16)
         wasteful = (m > 16 and m >= 2 * rows) or (n > 16 and n >= 2 * columns)
+        # An address for each gathered row would not fit beside so many sums.
+        wasteful |= m > 128 and bool(find(turned.operands("lhs"), Read))
         if wasteful or (elements > 128 * 256 and m * n > 256) or (depth > 128 and (m * n > 64 * 64 or k * size < depth)):
             continue
         warps = 8 if elements >= 128 * 128 and m >= 128 else 4
@@ -70,7 +73,7 @@ def _stage_bytes(fusion: GemmFusion, config: TritonConfig) -> int:
     for loop in fusion.loops:
         size = 0
         for nodes, axis, block in ((loop.lhs, "m", config.block_m), (loop.rhs, "n", config.block_n)):
-            loads = matrices(fusion, nodes, axis)
+            loads = matrices(fusion, nodes, axis, (block, config.block_k))
             computed = sum(node.dtype.itemsize for node in set(nodes) if node not in loads or node.dtype == F32)
             size += block * config.block_k * (sum(x.dtype.itemsize for x in loads) + computed // 2 + bool(computed % 2))
         total = max(total, size)
@@ -106,7 +109,7 @@ def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device
     fusion, fit = oriented(fusion, config), FIT
     m, n, k = config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize
-    slowdown = fit["exact" if fusion.exact else "wgmma" if m >= 64 else "mma"]
+    slowdown = fit["exact"] if fusion.exact else 1 if m >= 64 else fit["mma"]
     tensor = m / 64 * k * size / 32 * max(columns, 32 + columns / 2) / 2 * slowdown
     issue = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128 * fit["issue"]
     loaded = k * (m * work.lhs.size + n * work.rhs.size)
@@ -121,5 +124,5 @@ def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device
     epilogue = m * n * work.epilogue / 128 * fusion.r * fit["epilogue"]
     epilogue += timing.result_bytes(fusion) / tiles / fit["store_rate"]
     tile = step * timing.steps(fusion, config) + (fit["tile"] + epilogue) / resident ** fit["sharing"]
-    cycles = ceil_div(tiles, device.cores) * tile * fit["clock"]
+    cycles = ceil_div(tiles, device.cores) * max(tile * fit["clock"], tensor * timing.steps(fusion, config))
     return timing.finish(fusion, config, device, cycles, fit["start"] * 1e-6, fit["bandwidth"])
