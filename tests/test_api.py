@@ -220,7 +220,11 @@ def test_missing_triton_says_what_to_install(monkeypatch):
     monkeypatch.setattr(launch, "available", lambda: False)
     with pytest.raises(ImportError, match="pip install jax-triton"):
         lower_for("cuda", fusion.fuse(layer, backend="triton"), X, W)
-    assert not kernels(lower_for("cuda", fusion.fuse(layer), X[:, :7], W[:7]))
+    # Only Triton has a product in full f32.
+    exact = functools.partial(jnp.dot, precision="highest")
+    assert not kernels(lower_for("cuda", fusion.fuse(exact), X, W))
+    with pytest.raises(fusion.NotFusedError, match="pip install jax-triton"):
+        lower_for("cuda", fusion.fuse(exact, strict=True), X, W)
 
 
 @pytest.mark.parametrize(
