@@ -14,7 +14,10 @@ from analysis.graph import Op, Value
 
 
 def cheapest_stores(
-    sources: Collection[Value], ops: Sequence[Op], stored: Collection[Value], wanted: Collection[Value]
+    sources: Collection[Value],
+    ops: Sequence[Op],
+    stored: Collection[Value],
+    wanted: Collection[Value],
 ) -> set[Value]:
     """The fewest bytes to store, beside `stored`, so that all of `wanted` can be had.
 

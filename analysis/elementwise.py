@@ -111,7 +111,9 @@ def _quotient(x: Node, y: Node) -> Node:
     by_zero = y.compare("eq", 0)
     top, bottom = (bitcast(_abs(v), U32) for v in (x, select(by_zero, 1, y)))
     size = bitcast(top.apply("unsigned_div", bottom), x.dtype)
-    return select(by_zero, _all_ones(x), select(x.apply("xor", y).compare("lt", 0), _neg(size), size))
+    return select(
+        by_zero, _all_ones(x), select(x.apply("xor", y).compare("lt", 0), _neg(size), size)
+    )
 
 
 def _remainder(x: Node, y: Node) -> Node:
@@ -182,6 +184,7 @@ TABLE: dict[str, Row] = {
     "rem": Row(_remainder, sharp=True, closed=True),
     "fma": Row(_fma),
     "fmuladd": Row(_fma),
+    "polynomial": Row(lambda x, *terms: functools.reduce(lambda y, c: _fma(y, x, c), terms[::-1])),
     "neg": Row(_neg),
     "abs": Row(_abs),
     "sign": Row(_sign, sharp=True, closed=True),

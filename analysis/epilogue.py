@@ -104,7 +104,9 @@ class Epilogue:
 
     def _record(self, value: Value, pieces: Sequence[Piece]) -> None:
         if value in self._stored and not (value.op and value.op.name in reductions.KINDS):
-            pieces = [Piece(p.guard, p.at, Apply(value.dtype, "stored", (p.node,), ())) for p in pieces]
+            pieces = [
+                Piece(p.guard, p.at, Apply(value.dtype, "stored", (p.node,), ())) for p in pieces
+            ]
         self.pieces[value] = pieces
 
     def _follow(self, op: Op) -> Sequence[Piece]:

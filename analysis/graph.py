@@ -15,10 +15,11 @@ from jax.extend import core, source_info_util
 
 from analysis import compat, dtypes
 
-
 # Source lines are the user's, never this library's.
 for _package in ("analysis", "fusion", "pallas_kernels"):
-    source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), _package))
+    source_info_util.register_exclusion(
+        os.path.join(os.path.dirname(os.path.dirname(__file__)), _package)
+    )
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -256,7 +257,10 @@ def evaluate(ops: Iterable[Op], known: dict[Value, Any], wanted: Sequence[Value]
 
     for op in ops:
         names = source_info_util.current_name_stack() + op.source.name_stack
-        with source_info_util.user_context(op.source.traceback, name_stack=names), op.eqn.ctx.manager:
+        with (
+            source_info_util.user_context(op.source.traceback, name_stack=names),
+            op.eqn.ctx.manager,
+        ):
             results = op.primitive.bind(*read(op.inputs), **op.primitive.get_bind_params(op.params))
         for value, result in zip(
             op.outputs, results if op.primitive.multiple_results else [results], strict=True

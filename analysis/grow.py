@@ -112,7 +112,11 @@ class _Grower:
         groups: list[list[tuple[Index, ...]]] = []
         tried: set[Op] = set()
         while op := next(
-            (op for op, why in best.stops.items() if isinstance(why, Misaligned) and op not in tried),
+            (
+                op
+                for op, why in best.stops.items()
+                if isinstance(why, Misaligned) and op not in tried
+            ),
             None,
         ):
             tried.add(op)
@@ -129,7 +133,9 @@ class _Grower:
         folds = {}
         for name in "bmn":
             fold = Fold.joining([[self.axes.join(name, at).offset for at in g] for g in groups])
-            if fold is None or (fold.count > 1 and self.axes.ragged and name in (self.axes.ragged, "b")):
+            if fold is None or (
+                fold.count > 1 and self.axes.ragged and name in (self.axes.ragged, "b")
+            ):
                 return None
             folds[name] = fold
         count = math.prod(fold.count for fold in folds.values()) * len(self.site.products)
@@ -187,7 +193,9 @@ def _absorbed(site: Site, parts: frozenset[str], outputs: Sequence[Value]) -> li
         if op.output in wanted:
             ops.append(op)
             if op in site.products:
-                wanted.update(v for part, v in zip(("lhs", "rhs"), op.inputs, strict=False) if part in parts)
+                wanted.update(
+                    v for part, v in zip(("lhs", "rhs"), op.inputs, strict=False) if part in parts
+                )
             else:
                 wanted.update(op.inputs)
     return ops[::-1]

@@ -66,8 +66,10 @@ def _follows_product(value: Value) -> bool:
 
 def _is_row_value(value: Value, axes: Sequence[int]) -> bool:
     """Whether an operand is broadcast along `axes` and comes from a reduction."""
-    return bool(value.shape) and all(value.shape[d] == 1 for d in axes) and any(
-        _made_by(leaf, "reduce_max", "reduce_sum", "exp_sum") for leaf in _cone(value)[1]
+    return (
+        bool(value.shape)
+        and all(value.shape[d] == 1 for d in axes)
+        and any(_made_by(leaf, "reduce_max", "reduce_sum", "exp_sum") for leaf in _cone(value)[1])
     )
 
 
@@ -114,7 +116,9 @@ def _masked_sum(axes: tuple[int, ...], mask: jax.Array, x: jax.Array, *shifts: j
     return functools.reduce(lambda t, shift: t - count * jnp.squeeze(shift, axes), shifts, total)
 
 
-def _label_axis(x: Value, indices: Value, indexed: Sequence[int], batched: Sequence[int]) -> int | None:
+def _label_axis(
+    x: Value, indices: Value, indexed: Sequence[int], batched: Sequence[int]
+) -> int | None:
     """The axis of `x` along which `indices` name one element of every row, in the rows' order."""
     rank = len(x.shape)
     if rank < 2 or len(indexed) + len(batched) != rank or list(batched) != sorted(batched):
@@ -173,7 +177,9 @@ def _permutation_sort(value: Value) -> Op | None:
 
 def _invert(order: jax.Array) -> jax.Array:
     places = jnp.arange(order.size, dtype=order.dtype)
-    return jnp.zeros_like(order).at[order].set(places, unique_indices=True, mode="promise_in_bounds")
+    return (
+        jnp.zeros_like(order).at[order].set(places, unique_indices=True, mode="promise_in_bounds")
+    )
 
 
 class _Permutations:
@@ -203,7 +209,10 @@ class _Permutations:
     def scatter(self, op: Op) -> Replacement:
         (target, indices, updates), dims = op.inputs, op.params["dimension_numbers"]
         rows = tuple(range(1, len(target.shape)))
-        if (tuple(dims.update_window_dims), tuple(dims.scatter_dims_to_operand_dims)) != (rows, (0,)):
+        if (tuple(dims.update_window_dims), tuple(dims.scatter_dims_to_operand_dims)) != (
+            rows,
+            (0,),
+        ):
             return None
         ops, leaves = _cone(indices)
         if len(leaves) != 1 or not self._holds(order := leaves[0]):
@@ -232,7 +241,9 @@ def _scatter(op: Op) -> Replacement:
     (target, indices, updates), dims = op.inputs, op.params["dimension_numbers"]
     if list(dims.scatter_indices_batching_dims) != sorted(dims.scatter_indices_batching_dims):
         return None
-    axis = _label_axis(target, indices, dims.scatter_dims_to_operand_dims, dims.operand_batching_dims)
+    axis = _label_axis(
+        target, indices, dims.scatter_dims_to_operand_dims, dims.operand_batching_dims
+    )
     if axis is None or updates.size * target.shape[axis] != target.size:
         return None
 

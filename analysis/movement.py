@@ -130,7 +130,9 @@ def _pull_concatenate(op: Op, at: Coordinates, read: Reader) -> Node:
         along = () if op.name == "stack" else (at[axis] - start,)
         inner = (*at[:axis], *along, *at[axis + 1 :])
         node = read(piece, substitute(inner, guard.narrowed()))
-        result = node if result is None else select(holding(where([at[axis] - start])), node, result)
+        result = (
+            node if result is None else select(holding(where([at[axis] - start])), node, result)
+        )
     return constant(0, op.output.dtype) if result is None else result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any, Literal
@@ -43,6 +44,7 @@ def as_digits[T](roots: T, name: str, sizes: list[int]) -> T:
     return substitute(roots, {name: flatten(digits, sizes)})
 
 
+@functools.lru_cache(maxsize=4096)
 def fragments(address: Index, name: str, extent: int) -> tuple[Fragment, ...] | None:
     """The normal form of `address` along one axis, minor to major, or None if it has none.
 
@@ -94,6 +96,7 @@ class Advance:
         return "different for each lane" if self.kind == "per-lane" else "read from an index"
 
 
+@functools.lru_cache(maxsize=4096)
 def advance(address: Index, extent: int, block_k: int) -> Advance:
     """The advance of a pointer to `address` in a loop that takes `block_k` of `extent` a step."""
     # One step to spare, so that the advance is also right in a loop of a single step.

@@ -56,7 +56,9 @@ def _dimensions(op: Op) -> tuple[lax.DotDimensionNumbers, int | None, int | None
     if op.name == "dot_general":
         return op.params["dimension_numbers"], None, None
     if op.name == "grouped_dot":
-        inner = {"rows": (1, 1), "rows_transposed": (1, 2), "contraction": (0, 0)}[op.params["mode"]]
+        inner = {"rows": (1, 1), "rows_transposed": (1, 2), "contraction": (0, 0)}[
+            op.params["mode"]
+        ]
         return (((inner[0],), (inner[1],)), ((), ())), 0, 0 if inner[0] else None
     numbers = op.params["ragged_dot_dimension_numbers"]
     if op.params.get("group_offset") is not None:

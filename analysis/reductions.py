@@ -55,7 +55,9 @@ def layout(address: Index, extents: Mapping[str, int]) -> dict[str, tuple[Fragme
     if len(factors) < len(found) or address.offset:
         return None
     size = 1
-    for part in sorted((p for ps in factors.values() for p in ps if p.stride), key=lambda p: p.stride):
+    for part in sorted(
+        (p for ps in factors.values() for p in ps if p.stride), key=lambda p: p.stride
+    ):
         if part.stride != size:
             return None
         size *= part.count

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from analysis import dtypes, elementwise, movement, products, reductions, support
+from analysis import dtypes, movement, products, reductions, support
 from analysis.graph import Op, Value
 from analysis.reasons import Refusal
 
@@ -80,8 +80,8 @@ class Site:
                 refusal = self._refuse(op, roots, is_late) if sources else None
                 if refusal or not sources or op.name in reductions.KINDS:
                     late.update(op.outputs)
-                if refusal:
-                    self.blocked[op] = refusal
+                if refusal or not sources:
+                    self.blocked[op] = refusal or Refusal("it needs the whole product first")
                 if refusal or not sources:
                     continue
                 self.downstream.append(op)
@@ -134,7 +134,8 @@ class Site:
                 return
             refusal = support.obstacle(op)
             if not refusal and op.name not in support.RECOMPUTABLE:
-                refusal = Refusal("it reduces many elements to one, so it runs first")
+                kind = "is another product" if op.name in products.NAMES else "is a reduction"
+                refusal = Refusal(f"it {kind}, so it runs first")
             if not refusal and (depth > _MAX_DEPTH or len(cone) > _MAX_OPERATIONS):
                 refusal = _TOO_LARGE
             if refusal:
@@ -148,7 +149,9 @@ class Site:
             gather(root, 0)
         for extents in self.products[0].inputs[2:]:
             if extents.op is not None:
-                self.blocked.setdefault(extents.op, Refusal("a kernel reads its extents from memory"))
+                self.blocked.setdefault(
+                    extents.op, Refusal("a kernel reads its extents from memory")
+                )
 
         # The arrays that are read to compute a value, if it is computed here.
         leaves: dict[Value, frozenset[Value]] = {}

@@ -88,7 +88,9 @@ class Fusion:
         gemm = self.gemm
 
         def extents(*without: str) -> dict[str, int]:
-            return {a: n for a, n in gemm.extents.items() if a not in without and (n > 1 or a in "bmn")}
+            return {
+                a: n for a, n in gemm.extents.items() if a not in without and (n > 1 or a in "bmn")
+            }
 
         def loads(role: str, roots: Any, extents: dict[str, int]) -> Iterator[Access]:
             for load in find(roots, Load):
@@ -101,7 +103,9 @@ class Fusion:
                 found += loads(role, getattr(loop, role), {**extents(other), "k": loop.extent})
         found += loads("epilogue", gemm.results, extents())
         for result in gemm.results:
-            found += (Access("result", result.array, None, w.address, extents()) for w in result.writes)
+            found += (
+                Access("result", result.array, None, w.address, extents()) for w in result.writes
+            )
         return tuple(found)
 
     def operand(self, argument: int, role: str | None = None) -> Access:
@@ -109,7 +113,9 @@ class Fusion:
         for access in self.accesses:
             if access.argument == argument and role in (None, access.role):
                 return access
-        raise ValueError(f"the kernel reads the arguments {self.arguments}, not {argument} as {role}")
+        raise ValueError(
+            f"the kernel reads the arguments {self.arguments}, not {argument} as {role}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)

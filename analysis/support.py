@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from jax import lax
+
 from analysis import dtypes, elementwise, movement, products, reductions
 from analysis.compat import mesh_axes
 from analysis.graph import Op, Value
@@ -37,7 +39,11 @@ def obstacle(op: Op) -> Refusal | None:
             return Refusal(f"{value} is empty")
     if is_product and dtypes.bits(op.output.dtype) < 8:
         return Refusal("kernels do not write arrays of 4-bit elements", "ask for an int32 result")
-    if op.params.get("accuracy") is not None or op.params.get("out_dtype") is not None:
+    # The math library's f32 functions are the most accurate that XLA has on a GPU.
+    best = op.params.get("accuracy") is lax.AccuracyMode.HIGHEST and op.output.dtype == dtypes.F32
+    if (op.params.get("accuracy") is not None and not best) or op.params.get(
+        "out_dtype"
+    ) is not None:
         return Refusal("it asks for a particular accuracy or result type")
     if op.name == "bitcast_convert_type" and op.inputs[0].shape != op.output.shape:
         return Refusal("it changes the width of elements", "unpack with shifts and masks")
@@ -73,7 +79,9 @@ def _is_local(op: Op) -> bool:
     out, first = mesh_axes(op.output.aval), op.inputs[0] if op.inputs else op.output
     if op.name == "dot_general":
         axes, over = products.axes(op), {}
-        for roles, value in zip((axes.lhs, axes.rhs, axes.result), (*op.inputs, op.output), strict=True):
+        for roles, value in zip(
+            (axes.lhs, axes.rhs, axes.result), (*op.inputs, op.output), strict=True
+        ):
             for role, names in zip(roles, mesh_axes(value.aval), strict=True):
                 if over.setdefault(role, names) != names:
                     return False
@@ -86,7 +94,12 @@ def _is_local(op: Op) -> bool:
         return not out[op.params["dimension"]]
     if op.name == "transpose":
         return True
-    if op.name not in elementwise.NAMES | {"broadcast_in_dim", "slice", "dynamic_slice", "concatenate"}:
+    if op.name not in elementwise.NAMES | {
+        "broadcast_in_dim",
+        "slice",
+        "dynamic_slice",
+        "concatenate",
+    }:
         return False
     whole = op.output.aval.shape
     for value in op.inputs:

@@ -61,7 +61,13 @@ def _sizes(name: str, rng: random.Random) -> tuple[int, ...]:
             return size(0, 3, 1), size(4, 9), size(3, 7), size(7, 10), size(6, 11)
         case "gqa_scores":
             groups = rng.choice((1, 2, 8))
-            return size(0, 6, 1), groups * rng.choice((2, 4, 8)), groups, size(7, 13), rng.choice((64, 128))
+            return (
+                size(0, 6, 1),
+                groups * rng.choice((2, 4, 8)),
+                groups,
+                size(7, 13),
+                rng.choice((64, 128)),
+            )
         case "int8_decode" | "int4_decode" | "fp8_block_decode":
             return size(0, 11), size(9, 14, 128), size(9, 15, 128)
         case "swiglu":
@@ -80,11 +86,15 @@ def _sizes(name: str, rng: random.Random) -> tuple[int, ...]:
 def sample(count: int, seed: int) -> list[str]:
     """Names of `count` cases, from each family of one product in turn."""
     rng = random.Random(seed)
-    names = [n for n in WORKLOADS if n not in ("plain_odd", "int4_batch", "mlp_grad", "moe", "moe_grad")]
+    names = [
+        n for n in WORKLOADS if n not in ("plain_odd", "int4_batch", "mlp_grad", "moe", "moe_grad")
+    ]
     found: list[str] = []
     while len(found) < count:
         name = names[len(found) % len(names)]
         sizes = _sizes(name, rng)
-        if WORKLOADS[name].flops_of(*sizes) < 3e11 and (name not in ("lm_head", "nearest") or sizes[0] * sizes[2] < 2**28):
+        if WORKLOADS[name].flops_of(*sizes) < 3e11 and (
+            name not in ("lm_head", "nearest") or sizes[0] * sizes[2] < 2**28
+        ):
             found.append(f"{name}:{','.join(map(str, sizes))}")
     return found

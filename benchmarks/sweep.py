@@ -27,7 +27,13 @@ def _alternatives(candidates: list[Candidate]) -> list[Candidate]:
     ranked = []
     for candidate in (c for c in candidates[1:] if c.config):
         config: Any = candidate.config
-        tile = (config.backend, config.block_m, config.block_n, getattr(config, "pingpong", 0), getattr(config, "rings", 0))
+        tile = (
+            config.backend,
+            config.block_m,
+            config.block_n,
+            getattr(config, "pingpong", 0),
+            getattr(config, "rings", 0),
+        )
         kinds = [tile, (config.backend, candidate.growth.parts, config.swap)]
         repeats = seen.get(kinds[0], 0) + seen.get(kinds[1], 0) / 3
         ranked.append((candidate.seconds * 1.07**repeats, len(ranked), candidate))
@@ -66,7 +72,10 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
         ]
         compiled = lowered.compile()
         calls[rank] = functools.partial(compiled, *args)
-        variants[rank] = {"chosen": kernels, "error": oracle.relative_difference(calls[rank](), expected)}
+        variants[rank] = {
+            "chosen": kernels,
+            "error": oracle.relative_difference(calls[rank](), expected),
+        }
 
     def measure() -> pool.Record:
         for rank, timing in stopwatch.measure(calls, rounds=3).items():
@@ -92,10 +101,18 @@ def summarise(records: list[pool.Record]) -> str:
         slower += is_slower
         flags = " SLOWER" * is_slower + (f" WRONG {wrong}" if wrong else "")
         if flags or len(cases) < 40:
-            lines.append(f"{name:<44} xla {xla * 1e6:8.1f}  auto {auto * 1e6:8.1f}  best {best * 1e6:8.1f}{flags}")
-    lines += [f"{record['task']} failed: {record['error'][-300:]}" for record in records if "error" in record][:12]
+            lines.append(
+                f"{name:<44} xla {xla * 1e6:8.1f}  auto {auto * 1e6:8.1f}  best {best * 1e6:8.1f}{flags}"
+            )
+    lines += [
+        f"{record['task']} failed: {record['error'][-300:]}"
+        for record in records
+        if "error" in record
+    ][:12]
     mean = statistics.geometric_mean(regrets or [1])
-    return "\n".join([*lines, f"{len(regrets)} cases; {slower} slower than XLA; auto is {mean:.3f}x the best"])
+    return "\n".join(
+        [*lines, f"{len(regrets)} cases; {slower} slower than XLA; auto is {mean:.3f}x the best"]
+    )
 
 
 def main() -> None:
@@ -114,7 +131,10 @@ def main() -> None:
         name, _, count = case.partition("*")
         ranks = list(range(int(count or options.variants)))
         tasks += [(name, ranks[start : start + 12]) for start in range(0, len(ranks), 12)]
-    tasks += [(name, list(range(options.random_variants))) for name in shapes.sample(options.random, options.seed)]
+    tasks += [
+        (name, list(range(options.random_variants)))
+        for name in shapes.sample(options.random, options.seed)
+    ]
     records = []
     with tempfile.NamedTemporaryFile() as lock, options.out.open("w") as out:
         for record in pool.run(prepare, tasks, options.jobs, options.seconds, lock.name + ".lock"):

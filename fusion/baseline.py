@@ -17,7 +17,9 @@ def _is_matrix(fusion: GemmFusion, address: object, names: tuple[str, ...]) -> b
     """Whether a map is one that a library's product takes: one stride along each axis."""
     extents = {**fusion.extents, "k": fusion.k}
     found = [pointers.fragments(address, name, extents[name]) for name in names]  # type: ignore[arg-type]
-    return all(parts is not None and len(parts) < 2 and all(p.stride > 0 for p in parts) for parts in found)
+    return all(
+        parts is not None and len(parts) < 2 and all(p.stride > 0 for p in parts) for parts in found
+    )
 
 
 def _operand_bytes(growth: Growth, side: int) -> float:
@@ -28,31 +30,48 @@ def _operand_bytes(growth: Growth, side: int) -> float:
         # XLA's own kernels widen an operand as they read it.
         sources = sum(fusion.inputs[number].size for number in {load.array for load in loads})
         names = ("b", "mn"[side], "k")
-        plain = len(fusion.loops) == 1 and (len(nodes) > 1 or _is_matrix(fusion, loads[0].address, names))
+        plain = len(fusion.loops) == 1 and (
+            len(nodes) > 1 or _is_matrix(fusion, loads[0].address, names)
+        )
         if sources == array.size and plain:
             return 0
     return (fusion.bytes_read(nodes) + array.nbytes) / growth.users[side]
 
 
 def _is_bare(node: Node) -> bool:
-    return all(x.op in ("stored", "product", "convert") for x in find(node, Apply)) and bool(find(node, Accumulator))
+    return all(x.op in ("stored", "product", "convert") for x in find(node, Apply)) and bool(
+        find(node, Accumulator)
+    )
 
 
 def _epilogue_bytes(growth: Growth) -> float:
     fusion = growth.fusion
     writes = [write for result in fusion.results for write in result.writes]
-    if len(writes) == len(fusion.results) == growth.product.shape[0] and not fusion.results[0].reduction:
+    if (
+        len(writes) == len(fusion.results) == growth.product.shape[0]
+        and not fusion.results[0].reduction
+    ):
         whole = sum(result.array.size for result in fusion.results) == growth.product.size
-        if whole and all(_is_bare(w.value) and _is_matrix(fusion, w.address, ("m", "n")) for w in writes):
+        if whole and all(
+            _is_bare(w.value) and _is_matrix(fusion, w.address, ("m", "n")) for w in writes
+        ):
             return 0
     # A product that is also a result is written either way.
-    again = sum(r.array.nbytes for r in fusion.results if not r.reduction and all(_is_bare(w.value) for w in r.writes))
+    again = sum(
+        r.array.nbytes
+        for r in fusion.results
+        if not r.reduction and all(_is_bare(w.value) for w in r.writes)
+    )
     return max(growth.product.nbytes + timing.result_bytes(fusion) - again, 0)
 
 
 def passes(growth: Growth) -> dict[str, float]:
     """For each part of a fusion, the bytes that XLA would move in a kernel of its own."""
-    sizes = {"lhs": _operand_bytes(growth, 0), "rhs": _operand_bytes(growth, 1), "epilogue": _epilogue_bytes(growth)}
+    sizes = {
+        "lhs": _operand_bytes(growth, 0),
+        "rhs": _operand_bytes(growth, 1),
+        "epilogue": _epilogue_bytes(growth),
+    }
     return {part: size for part, size in sizes.items() if size and part in growth.parts}
 
 
@@ -65,7 +84,10 @@ def bytes_saved(growth: Growth) -> int:
 def alignment(growth: Growth) -> float:
     """The widest access, in bytes, that all of a bare product's operands allow."""
     arrays = (*growth.operands, growth.product)
-    return math.gcd(16, *(a.shape[-1] * dtypes.bits(a.dtype) // 8 for a in arrays if a.shape and a.shape[-1] > 1))
+    return math.gcd(
+        16,
+        *(a.shape[-1] * dtypes.bits(a.dtype) // 8 for a in arrays if a.shape and a.shape[-1] > 1),
+    )
 
 
 def _is_vector_product(growth: Growth) -> bool:
@@ -88,12 +110,17 @@ def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
 def seconds(growth: Growth, device: Device) -> float:
     """All that XLA would do. Erring on the fast side keeps doubtful cases with XLA."""
     fusion, extra = growth.fusion, pass_seconds(growth, device)
-    if _is_vector_product(growth) and dtypes.bits(min((a.dtype for a in fusion.inputs), key=dtypes.bits)) >= 16:
-        work = timing.overlapped(timing.least_bytes(fusion) / device.bandwidth, fusion.flops * 70 / device.flops)
+    if (
+        _is_vector_product(growth)
+        and dtypes.bits(min((a.dtype for a in fusion.inputs), key=dtypes.bits)) >= 16
+    ):
+        work = timing.overlapped(
+            timing.least_bytes(fusion) / device.bandwidth, fusion.flops * 70 / device.flops
+        )
         return timing.LAUNCH + work + extra.get("epilogue", 0)
     slowdown = 14.0 if fusion.exact else fusion.operand_type.itemsize / 2
     if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
-        slowdown = 2.2
+        slowdown = 2.4
     size = float(sum(array.nbytes for array in (*growth.operands, growth.product)))
     start = 2.4e-6 + min(fusion.k * 1.5e-9, 2e-6)  # A long k takes a while, or a second kernel.
     if not fusion.exact and (width := int(alignment(growth))) < 16:
@@ -105,4 +132,6 @@ def seconds(growth: Growth, device: Device) -> float:
         start += 2 * timing.LAUNCH
     compute = fusion.flops * slowdown / device.flops
     written = 0.2 * growth.product.nbytes / device.bandwidth  # Not all of it overlaps.
-    return start + timing.overlapped(compute + written, size / device.bandwidth) + sum(extra.values())
+    return (
+        start + timing.overlapped(compute + written, size / device.bandwidth) + sum(extra.values())
+    )

@@ -23,4 +23,6 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
-            raise ValueError(f"Unknown back end {self.backend!r}. Use one of {', '.join(map(repr, BACKENDS))}.")
+            raise ValueError(
+                f"Unknown back end {self.backend!r}. Use one of {', '.join(map(repr, BACKENDS))}."
+            )

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from analysis.driver import Grow
+from analysis.dtypes import BF16, F16
 from analysis.grow import PARTS, Growth
 from analysis.reasons import Refusal
 from fusion import baseline, tuning_cache
@@ -111,9 +112,20 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
             for backend in usable:
                 for config, seconds in backends.estimates(backend, growth.fusion, device):
                     if seconds < float("inf"):
-                        candidates.append(Candidate(growth, config, seconds + outside, whole.fusion.digest))
+                        candidates.append(
+                            Candidate(growth, config, seconds + outside, whole.fusion.digest)
+                        )
                         limit = min(limit, seconds + outside)
     return candidates
+
+
+def _limit(growth: Growth, xla: float, device: Device) -> float:
+    """The expected time under which a kernel is taken."""
+    if not device.measured:
+        return xla * _UNMEASURED_MARGIN - timing.LAUNCH
+    if any(array.dtype in (BF16, F16) for array in growth.operands):
+        return xla * _MARGIN
+    return xla * _OTHER_TYPES_MARGIN - timing.LAUNCH
 
 
 def _floor(growth: Growth, device: Device) -> float:
@@ -146,14 +158,15 @@ def _checked(candidate: Candidate, device: Device) -> Candidate:
 def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice]:
     """The kernel for a product. Raises `Refusal` to leave the product to XLA."""
     whole = grow(PARTS)
-    if _PICK.get() is None and (tuned := tuning_cache.lookup(whole.fusion.digest, device, options.interpret)):
+    if _PICK.get() is None and (
+        tuned := tuning_cache.lookup(whole.fusion.digest, device, options.interpret)
+    ):
         with choose_with(tuned.pick):
             return choose(grow, options, device)
     usable, note = _usable(whole, options, device)
     xla = baseline.seconds(whole, device)
     if options.backend == "auto":
-        margin = _MARGIN if whole.fusion.operand_type.itemsize == 2 else _OTHER_TYPES_MARGIN
-        limit = xla * (margin if device.measured else _UNMEASURED_MARGIN)
+        limit = _limit(whole, xla, device)
         candidates = _refine(_automatic(grow, usable, device, limit), device)
         place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, candidates))
         candidates.insert(place, Candidate(whole, None, xla, whole.fusion.digest))

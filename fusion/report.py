@@ -60,7 +60,10 @@ class PlannedFusion(Fusion):
     def to_dict(self) -> dict[str, Any]:
         gemm = self.gemm
         return {
-            **{name: getattr(self, name) for name in ("name", "product", "source", "scope", "backend", "note")},
+            **{
+                name: getattr(self, name)
+                for name in ("name", "product", "source", "scope", "backend", "note")
+            },
             "extents": {"b": gemm.b, "m": gemm.m, "n": gemm.n, "k": gemm.k},
             "config": dataclasses.asdict(self.config),
             "absorbed": list(self.absorbed),
@@ -88,14 +91,17 @@ class PlannedFusion(Fusion):
         absorbed = (name + f" ({count})" * (count > 1) for name, count in counts.items())
         lines = [
             f"{self.product} at {self.source}",
-            f"  back end  {self.backend} ({self.config})" + (f", as {self.note}" if self.note else ""),
+            f"  back end  {self.backend} ({self.config})"
+            + (f", as {self.note}" if self.note else ""),
             f"  absorbed  {', '.join(absorbed)}",
             f"  saves     {spell_bytes(self.bytes_saved)}",
         ]
         for access in self.accesses:
             advance = self.advance(access)
             moves = f"; advance: {advance}" if advance else ""
-            lines.append(f"  {access.role:<9} {_name(access.array, access.argument)}: {spell_strides(access)}{moves}")
+            lines.append(
+                f"  {access.role:<9} {_name(access.array, access.argument)}: {spell_strides(access)}{moves}"
+            )
         return "\n".join(lines + [f"  outside   {stop}" for stop in self.stops])
 
 
@@ -123,9 +129,15 @@ def spell_strides(access: Access) -> str:
         return f"address {access.address}"
 
     def spell(parts: Any) -> str:
-        return str(parts[0].stride) if len(parts) == 1 else f"({', '.join(f'{p.count}x{p.stride}' for p in parts)})"
+        return (
+            str(parts[0].stride)
+            if len(parts) == 1
+            else f"({', '.join(f'{p.count}x{p.stride}' for p in parts)})"
+        )
 
-    return "strides " + (", ".join(f"{axis} {spell(parts)}" for axis, parts in access.strides.items()) or "none")
+    return "strides " + (
+        ", ".join(f"{axis} {spell(parts)}" for axis, parts in access.strides.items()) or "none"
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -149,7 +161,9 @@ class Report:
     def headline(self) -> str:
         if not self.fusions and not self.declined:
             return f"No matrix product to fuse. Planned for {self.gpu}."
-        return f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {self.gpu}."
+        return (
+            f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {self.gpu}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
@@ -177,7 +191,9 @@ class Report:
             layers.setdefault((f.source, f.gemm, f.config, f.absorbed, f.stops), []).append(f)
         blocks = [(str(same[0]), len(same)) for same in layers.values()]
         blocks += collections.Counter(f"Left to XLA: {reason}" for reason in self.declined).items()
-        return "\n\n".join([self.headline, *(text + f"\n  repeats   {n} times" * (n > 1) for text, n in blocks)])
+        return "\n\n".join(
+            [self.headline, *(text + f"\n  repeats   {n} times" * (n > 1) for text, n in blocks)]
+        )
 
 
 def _planned(fused: Fused[Choice], arguments: Any) -> PlannedFusion:
@@ -199,7 +215,9 @@ def _is_spread(leaf: Any) -> bool:
     return getattr(sharding, "num_devices", 1) > 1
 
 
-def explain(fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None) -> Report:
+def explain(
+    fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None
+) -> Report:
     """The plan that `fuse(fn, backend=backend)` runs on `args`. It needs no GPU.
 
     Args:
@@ -216,13 +234,19 @@ def explain(fn: Callable[..., Any], *args: Any, backend: str = "auto", device: A
     def visit(jaxpr: core.Jaxpr, options: Options, partitioned: bool) -> Iterator[Any]:
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
         plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}))
-        fusions.extend(_planned(fused, plan.graph.inputs if jaxpr is top else ()) for fused in plan.fused)
+        fusions.extend(
+            _planned(fused, plan.graph.inputs if jaxpr is top else ()) for fused in plan.fused
+        )
         declined.extend(plan.declined)
         for op in plan.graph.ops:
             if op.name == "fuse":
                 yield op.params["call_jaxpr"], op.params["options"], partitioned
             for body in summary.bodies(op.primitive, op.params):
-                yield body, options, _is_partitioned(op, body) if op.name == "shard_map" else partitioned
+                yield (
+                    body,
+                    options,
+                    _is_partitioned(op, body) if op.name == "shard_map" else partitioned,
+                )
 
     pending = [(top, Options(backend), spread)]
     for task in pending:

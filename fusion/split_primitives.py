@@ -14,8 +14,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from fusion.compat import slice_in_dim
 from fusion import targets
+from fusion.compat import slice_in_dim
 from pallas_kernels import device
 from pallas_kernels.triton import launch, split_copy
 

@@ -22,7 +22,9 @@ type Kernel = MosaicKernel | TritonKernel
 
 
 @functools.lru_cache(maxsize=256)
-def build(fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False) -> Kernel:
+def build(
+    fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False
+) -> Kernel:
     """The kernel, which is a function of the fusion's inputs. Raises `Refusal` if it cannot exist."""
     if isinstance(config, MosaicConfig):
         return MosaicKernel(fusion, config, device, name, interpret)
@@ -38,7 +40,9 @@ def check(backend: str, fusion: GemmFusion, device: Device) -> None:
     used = {array.dtype for array in fusion.inputs} | {fusion.operand_type}
     if device.capability < 89 and (dtypes.E4M3 in used or fusion.operand_type in dtypes.FP8):
         kind = dtypes.E4M3 if dtypes.E4M3 in used else fusion.operand_type
-        raise Refusal(f"{kind} needs compute capability 8.9, and {has}", "store the weights as int8")
+        raise Refusal(
+            f"{kind} needs compute capability 8.9, and {has}", "store the weights as int8"
+        )
     if backend == "mosaic" and device.capability != 90:
         raise Refusal(f"Mosaic kernels are for Hopper, and {has}")
     if backend == "mosaic" and fusion.exact:
@@ -70,7 +74,8 @@ def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
     kind = (config.swap, config.repack)
     family = next(f for f in mosaic_costs.families(fusion) if (f.swap, f.repack) == kind)
     actual, assumed = (
-        mosaic_costs.seconds(fusion, config, _mosaic_work(fusion, c, device), device) for c in (config, family)
+        mosaic_costs.seconds(fusion, config, _mosaic_work(fusion, c, device), device)
+        for c in (config, family)
     )
     return actual - assumed
 

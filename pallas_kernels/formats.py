@@ -113,7 +113,11 @@ def to_bits(x: Node, dtype: DType) -> Node:
 def saturated(x: Node, dtype: DType) -> Node:
     """An f32 register as an integer: toward zero, held at the type's limits, and 0 for NaN."""
     lo, hi = dtypes.limits(dtype)
-    top = float(hi) if dtypes.holds(F32, dtype) else float(np.nextafter(np.float32(hi), np.float32(0)))
+    top = (
+        float(hi)
+        if dtypes.holds(F32, dtype)
+        else float(np.nextafter(np.float32(hi), np.float32(0)))
+    )
     inside = select(x.compare("ne", x), 0.0, x).apply("max", lo).apply("min", top)
     whole = inside.apply("cast", dtype=register_type(dtype))
     return whole if top == hi else select(x.compare("gt", top), hi, whole)

@@ -80,7 +80,12 @@ class Numerics:
         """
 
         def is_paired(x: Term) -> bool:
-            return isinstance(x, Apply) and x.op in _PAIRED and x.dtype == node.dtype and lanes <= x.names
+            return (
+                isinstance(x, Apply)
+                and x.op in _PAIRED
+                and x.dtype == node.dtype
+                and lanes <= x.names
+            )
 
         def build(x: Node) -> Node:
             if not isinstance(x, Apply) or not is_paired(x):
@@ -93,7 +98,9 @@ class Numerics:
 
     def _lower(self, node: Node) -> _Register:
         if node not in self._done:
-            self._done[node] = self._apply(node) if isinstance(node, Apply) else _Register(self._leaf(node))
+            self._done[node] = (
+                self._apply(node) if isinstance(node, Apply) else _Register(self._leaf(node))
+            )
         return self._done[node]
 
     def _leaf(self, node: Node) -> Node:
@@ -123,7 +130,9 @@ class Numerics:
             case "product":
                 return self._computed(self.wide(first), dtype)
             case "reinterpret":
-                return _Register(formats.from_bits(formats.to_bits(self.exact(first), first.dtype), dtype))
+                return _Register(
+                    formats.from_bits(formats.to_bits(self.exact(first), first.dtype), dtype)
+                )
         row = elementwise.TABLE["select_n" if node.op == "select" else node.op]
         args = (first, *node.args[:0:-1]) if node.op == "select" else node.args
         operands = [self.exact(arg) if row.sharp else self.wide(arg) for arg in args]

@@ -67,11 +67,17 @@ def linear_part(fusion: GemmFusion) -> Node | None:
         casts += node.op == "convert"
         node = node.args[0]
     factor = node
-    while isinstance(factor, Apply) and factor.op == "mul" and "accumulator" not in factor.args[1].names:
+    while (
+        isinstance(factor, Apply)
+        and factor.op == "mul"
+        and "accumulator" not in factor.args[1].names
+    ):
         factor = factor.args[0]
     same_kind = dtypes.is_float(result.array.dtype) == dtypes.is_float(node.dtype)
     plain = casts <= 1 and same_kind and dtypes.bits(result.array.dtype) >= 16
-    return node if plain and isinstance(factor, Accumulator) and node.dtype == factor.dtype else None
+    return (
+        node if plain and isinstance(factor, Accumulator) and node.dtype == factor.dtype else None
+    )
 
 
 def _identity(op: str, dtype: DType) -> Node:
@@ -142,7 +148,9 @@ class Outputs:
     def _reduced(self, result: Result, untiled: Result) -> Callable[..., jax.Array]:
         fusion, (write,), kind = self._fusion, result.writes, str(result.reduction)
         op = reductions.KINDS[kind]
-        value = self._numerics.exact(write.value) if op != "add" else self._numerics.wide(write.value)
+        value = (
+            self._numerics.exact(write.value) if op != "add" else self._numerics.wide(write.value)
+        )
         if fusion.r > 1:
             self.summed.append(value)
             value = Accumulator(value.dtype, fusion.products + len(self.summed) - 1)
@@ -162,11 +170,15 @@ class Outputs:
             digits[axis][-1] = ceil_div(digits[axis][-1][0], run), 0
             extents[axis] = ceil_div(extents[axis], run)
         lane = LANES[axis]
-        whole = run == {"m": self._schedule.config.block_m, "n": self._schedule.config.block_n}[axis]
+        whole = (
+            run == {"m": self._schedule.config.block_m, "n": self._schedule.config.block_n}[axis]
+        )
         order = [*names[:-2], *("nm" if axis == "n" and run > 1 else "mn")]
         at = {**self._schedule.at, axis: self._schedule.at[axis] // run}
         address = flatten([at[name] for name in order], [extents[name] for name in order])
-        guard = self._inside & where([-(self._schedule.at[axis] % run)]) if run > 1 else self._inside
+        guard = (
+            self._inside & where([-(self._schedule.at[axis] % run)]) if run > 1 else self._inside
+        )
         if whole:
             guard = substitute(guard, {lane: ZERO})
         counted = holding(write.guard & (self._schedule.valid[axis] if run > 1 else ALWAYS))
@@ -188,7 +200,9 @@ class Outputs:
         buffers = [self._partial(part, address, guard, factors) for part in parts]
         return lambda outputs: _finish(kind, result.array, factors, [outputs[b] for b in buffers])
 
-    def _partial(self, x: Node, address: Index, guard: Guard, factors: Sequence[tuple[int, int]]) -> int:
+    def _partial(
+        self, x: Node, address: Index, guard: Guard, factors: Sequence[tuple[int, int]]
+    ) -> int:
         """The buffer of a partial result. A maximum serves both `max` and the sum of exponentials."""
         if (x, address) not in self._partials:
             self._partials[x, address] = self._buffer((math.prod(n for n, _ in factors),), x.dtype)
@@ -202,12 +216,18 @@ def _finish(
     """Reduces partial results, whose axes are `factors`, over those of stride 0."""
     first, *rest = (part.reshape([count for count, _ in factors]) for part in parts)
     axes = tuple(d for d, (_, stride) in enumerate(factors) if not stride)
-    reducers: Mapping[str, Any] = {"add": lax.reduce_sum, "max": lax.reduce_max, "min": lax.reduce_min}
+    reducers: Mapping[str, Any] = {
+        "add": lax.reduce_sum,
+        "max": lax.reduce_max,
+        "min": lax.reduce_min,
+    }
     result = reducers[reductions.KINDS[kind]](first, axes)
     if kind == "exp_sum":
         shift = reductions.finite_or_zero(jnp.expand_dims(result, axes))
         # A tile of only minus infinity has a sum of zero, which no factor may turn into NaN.
-        scale = jnp.exp(jnp.where(first == -jnp.inf, -jnp.inf, reductions.finite_or_zero(first) - shift))
+        scale = jnp.exp(
+            jnp.where(first == -jnp.inf, -jnp.inf, reductions.finite_or_zero(first) - shift)
+        )
         result = lax.reduce_sum(rest[0] * scale, axes)
     elif rest:
         found = (first == jnp.expand_dims(result, axes)) | (first != first)

@@ -53,7 +53,9 @@ class Tiler:
             guard &= self.valid[name]
         lo, hi = term.address.bounds
         if not guard.names & _BLOCK_LANES <= address.names:
-            guard = within(address, 0, size)  # A guard for each lane would load one element for each.
+            guard = within(
+                address, 0, size
+            )  # A guard for each lane would load one element for each.
         elif lo < 0 or hi >= size:
             guard &= within(address, 0, size)
         return Load(term.dtype, term.array, self.moved(term.address, address), guard)
@@ -91,7 +93,9 @@ class KLoop(Tiler):
         travelled = advance.travelled // unit
         if travelled not in self.pointers:
             start = substitute(travelled, {"step": self.first})
-            self.pointers[travelled] = Pointer(f"moved{len(self.pointers)}", start, advance.delta // unit)
+            self.pointers[travelled] = Pointer(
+                f"moved{len(self.pointers)}", start, advance.delta // unit
+            )
         moved = Index.of(Var(self.pointers[travelled].name, *travelled.bounds))
         return substitute(tiled, {"step": ZERO}) + moved * unit
 

@@ -111,7 +111,9 @@ class Schedule:
         # One more than the component, or zero for rows that belong to none.
         owner = self._name("owner", self._entry(entry, groups), groups + 1)
         self._owned = Index.of(Read(Position(I32, owner), 0, 1))
-        self.at["g"] = self._name("g", Index.of(Read(Position(I32, owner - 1), 0, groups - 1)), groups)
+        self.at["g"] = self._name(
+            "g", Index.of(Read(Position(I32, owner - 1), 0, groups - 1)), groups
+        )
         start = self._name("start", self._entry(entry + 1, rows), rows + 1)
         return start, self._name("stop", self._entry(entry + 2, rows), rows + 1)
 
@@ -142,7 +144,11 @@ class Schedule:
             return [offsets]
         slots = self.table.shape[-2]
         rows = offsets.reshape(-1, partition.groups + 1)
-        return [jax.vmap(lambda row: _slots(row, size, self._span, slots))(rows).reshape(self.table.shape)]
+        return [
+            jax.vmap(lambda row: _slots(row, size, self._span, slots))(rows).reshape(
+                self.table.shape
+            )
+        ]
 
 
 def _banded(place: Index, majors: int, minors: int, band: int) -> tuple[Index, Index]:

@@ -67,7 +67,9 @@ def band(fusion: GemmFusion, config: Config) -> int:
     """Tiles along m to take together: one, if the whole right operand stays in L2 anyway."""
     ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
     across = fusion.m if ragged_n else fusion.n * fusion.products
-    return 1 if across * steps(fusion, config) * config.block_k <= 4 << 20 else 2048 // config.block_m
+    return (
+        1 if across * steps(fusion, config) * config.block_k <= 4 << 20 else 2048 // config.block_m
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,7 +90,14 @@ def least_bytes(fusion: GemmFusion) -> int:
     return read + sum(result.array.nbytes for result in fusion.results)
 
 
-def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, start: float, bandwidth: float) -> float:
+def finish(
+    fusion: GemmFusion,
+    config: Config,
+    device: Device,
+    cycles: float,
+    start: float,
+    bandwidth: float,
+) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
     partial = 0.0
     if config.split_k > 1:
@@ -98,5 +107,7 @@ def finish(fusion: GemmFusion, config: Config, device: Device, cycles: float, st
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
     memory = (least_bytes(fusion) + partial) / (bandwidth * device.bandwidth)
     others = xla_pass(partial, device) if partial else 0
-    others += LAUNCH * 2 * bool(fusion.partition) + LAUNCH * any(r.reduction == "exp_sum" for r in fusion.results)
+    others += LAUNCH * 2 * bool(fusion.partition) + LAUNCH * any(
+        r.reduction == "exp_sum" for r in fusion.results
+    )
     return start + overlapped(compute, memory) + others

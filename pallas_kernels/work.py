@@ -14,7 +14,14 @@ from analysis.nodes import Apply, Load, Node
 from analysis.terms import Term, find, walk
 from pallas_kernels.program import lanes_of
 
-_COSTS = {**LIBRARY, "quick_exp2": 3, "quick_tanh": 3, "quick_reciprocal": 3, "div": 6, "bitcast": 0}
+_COSTS = {
+    **LIBRARY,
+    "quick_exp2": 3,
+    "quick_tanh": 3,
+    "quick_reciprocal": 3,
+    "div": 6,
+    "bitcast": 0,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Work:
     copies: whether threads, and not TMA, load some tile.
     chases: whether each step reads indices before it can load its tiles.
     scattered: accesses of the epilogue, for each element, that are not in whole lines.
+    passes: products on the tensor cores for each that the program has.
+    crowded: whether the epilogue needs many registers, to both store and reduce whole rows.
     serial: whether the tensor cores wait while operands are computed.
     """
 
@@ -42,6 +51,8 @@ class Work:
     serial: bool = False
     chases: bool = False
     scattered: float = 0
+    passes: float = 1
+    crowded: bool = False
 
 
 def instructions(roots: object) -> float:
@@ -67,11 +78,15 @@ def vector_bytes(address: Index, bits: int, extents: Iterable[tuple[str, int]]) 
             rest = pointers.as_digits(address, name, sizes)
             rest -= rest.part(f"{name}{len(sizes) - 1}")
             run = [parts[0].count, rest.alignment, 128 // bits]
-            widest = max(widest, next(n for n in (32, 16, 8, 4, 2, 1) if all(x % n == 0 for x in run)))
+            widest = max(
+                widest, next(n for n in (32, 16, 8, 4, 2, 1) if all(x % n == 0 for x in run))
+            )
     return widest * bits / 8
 
 
-def matrices(fusion: GemmFusion, nodes: Sequence[Node], axis: str, tile: tuple[int, int] = (128, 64)) -> list[Load]:
+def matrices(
+    fusion: GemmFusion, nodes: Sequence[Node], axis: str, tile: tuple[int, int] = (128, 64)
+) -> list[Load]:
     """The loads of operands that read a whole tile's worth of different elements."""
 
     def is_matrix(load: Load) -> bool:

@@ -19,7 +19,9 @@ def devices(count=1):
         pytest.skip("needs JAX's CUDA plugin: pip install '.[crosscompile]'")
     jax.devices()
     text = pathlib.Path(__file__).with_name("h100.pbtxt").read_text()
-    return topologies.get_topology_desc("h100", "cuda", target_config=text, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=text, topology=f"1x1x{count}"
+    ).devices
 
 
 def compile_for_h100(fn, *args):

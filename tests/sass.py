@@ -10,7 +10,9 @@ def _owned(instruction):
     if not (match := _PRODUCT.match(instruction)):
         return frozenset()
     columns, total, left = (int(group or -1) for group in match.groups())
-    return frozenset([*range(total, total + columns // 2), *(range(left, left + 4) if left >= 0 else ())])
+    return frozenset(
+        [*range(total, total + columns // 2), *(range(left, left + 4) if left >= 0 else ())]
+    )
 
 
 def hazards(text):
@@ -28,7 +30,9 @@ def hazards(text):
                 groups = (*groups[-3:], frozenset()) if "gsb0" in plain else groups
             elif plain.startswith("WARPGROUP.DEPBAR"):
                 groups = groups[-1 - int(re.search(r"0x(\d)", plain)[1]) :]
-            elif not frozenset().union(*groups).isdisjoint(map(int, re.findall(r"\bR(\d+)", plain))):
+            elif (
+                not frozenset().union(*groups).isdisjoint(map(int, re.findall(r"\bR(\d+)", plain)))
+            ):
                 found.add(place)
             if branch := re.search(r"BRA.*`\((\S+)\)", plain):
                 pending.append((labels[branch[1]], groups))

@@ -34,7 +34,12 @@ def disassemble(ptx):
     wheels = tools.parents[3].glob("nvidia/*/bin/ptxas")
     cubin, listings = ptx.with_suffix(".cubin"), []
     for ptxas in filter(None, [shutil.which("ptxas"), *wheels]):
-        if subprocess.run([ptxas, "-arch=sm_90a", ptx, "-o", cubin], capture_output=True).returncode == 0:
+        if (
+            subprocess.run(
+                [ptxas, "-arch=sm_90a", ptx, "-o", cubin], capture_output=True
+            ).returncode
+            == 0
+        ):
             done = subprocess.run([tools / "nvdisasm", "-c", cubin], capture_output=True, text=True)
             listings += [done.stdout] * (done.returncode == 0)
     return listings or pytest.skip("no assembler and disassembler here read this PTX")

@@ -38,6 +38,8 @@ SPELLINGS = {
     "reduce_precision": [
         lambda x, f=f: lax.reduce_precision(x, *f) for f in ((5, 2), (8, 7), (4, 10))
     ],
+    "polynomial": [lambda x, y: internal.polynomial(x, [y, x, y])]
+    * hasattr(internal, "polynomial"),
     "select_n": [
         lambda x, y: lax.select_n(x < y, x, y),
         lambda x, y, z: lax.select_n((x < y).astype(I32) + (y < z), x, y, z),

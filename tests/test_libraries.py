@@ -245,10 +245,7 @@ EXPECTED_PRIMITIVES = {"scatter-add"}
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_stock_layers_stop_a_fusion_only_where_expected(name, request):
-    if name == "exact gelu" and jax.__version_info__ >= (0, 12):
-        why = "the gradient of erfc has a `polynomial`, and an `exp` of a stated accuracy"
-        request.applymarker(pytest.mark.xfail(reason=why))
+def test_stock_layers_stop_a_fusion_only_where_expected(name):
     apply, params, rest = LAYERS[name]()
     optimizer = OPTIMIZERS[list(LAYERS).index(name) % len(OPTIMIZERS)]
 

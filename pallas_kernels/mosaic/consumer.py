@@ -42,17 +42,27 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
             inner = tile.nested(r=r)
             place, totals = products(inner, state[:2])
             terms = epilogue.summands(inner, totals)
-            return [*place, *(old.op(add, join(new, 0)) for old, new in zip(state[2:], terms, strict=True))]
+            return [
+                *place,
+                *(old.op(add, join(new, 0)) for old, new in zip(state[2:], terms, strict=True)),
+            ]
 
         state = m.loop(m.constant(fusion.r), [*place, *zeros(len(plan.outputs.summed))], part)
-        return state[:2], [join(pair, 0) for pair in zip(zeros(fusion.products), state[2:], strict=True)]
+        return state[:2], [
+            join(pair, 0) for pair in zip(zeros(fusion.products), state[2:], strict=True)
+        ]
 
     def turn(number: Reg, place: list[Reg]) -> list[Reg]:
         if plan.alternates:  # Step over the stages of the other consumer's last tile.
             number = number * 2 + m.warpgroup
             other = ring.tile(scope, (number + -1).op("max.s32", 0))
-            steps = other(sum((s.k.count for s in plan.stretches[1:]), plan.stretches[0].k.count) * fusion.r)
-            place = [(place[0] + number.op("setp.gt.s32", 0).where(steps, 0)) % plan.stages, place[1]]
+            steps = other(
+                sum((s.k.count for s in plan.stretches[1:]), plan.stretches[0].k.count) * fusion.r
+            )
+            place = [
+                (place[0] + number.op("setp.gt.s32", 0).where(steps, 0)) % plan.stages,
+                place[1],
+            ]
         tile = ring.tile(scope, number)
         epilogue.load_early(tile)
         place, totals = summed(tile, place) if plan.outputs.summed else products(tile, place)
@@ -62,4 +72,6 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
     # Every stage starts empty.
     m.arrive(ring.empty(ring.slots), m.warpgroup.op("setp.eq.u32", 0) if plan.alternates else None)
     turns = ring.turns(scope)
-    m.loop((turns + m.warpgroup * -1 + 1) // 2 if plan.alternates else turns, [m.constant(0)] * 2, turn)
+    m.loop(
+        (turns + m.warpgroup * -1 + 1) // 2 if plan.alternates else turns, [m.constant(0)] * 2, turn
+    )

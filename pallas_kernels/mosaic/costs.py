@@ -31,7 +31,7 @@ _GATHER = 14  # Instructions' worth of time for an element of an operand from gl
 
 FIT = {
     "clock": 0.847, "bandwidth": 0.915, "start": 1.74, "cluster_start": 2.21, "step": 41.3,
-    "narrowest": 61.9, "unit": 65.0, "issue": 1.25, "throughput": 0.493, "blocked16": 1.17,
+    "narrowest": 61.9, "unit": 65.0, "issue": 1.25, "throughput": 1.15, "blocked16": 1.17,
     "blocked32": 1.33, "blocked64": 1.32, "serial": 353.0, "serial_issue": 7.18, "tma_rate": 59.4,
     "copy_rate": 42.7, "multicast": 0.357, "latency": 2330.0, "chase": 750.0, "tile": 655.0,
     "epilogue": 2.97, "shared_epilogue": 1.02, "scattered": 31.0, "store_rate": 17.9,
@@ -43,7 +43,11 @@ def families(fusion: GemmFusion) -> Iterator[MosaicConfig]:
     """One config for each orientation and repacking. The others of its family do the same work."""
     for swap, repack in itertools.product((False, True), {False, bool(unaligned_inputs(fusion))}):
         turned = fusion.transposed if swap else fusion
-        limit = 128 // turned.products // (2 if turned.r > 1 or turned.operand_type in dtypes.FP8 else 1)
+        limit = (
+            128
+            // turned.products
+            // (2 if turned.r > 1 or turned.operand_type in dtypes.FP8 else 1)
+        )
         block_n = max(16, min(timing.power_above(turned.n), timing.power_above(limit + 1) // 2))
         block_k = 128 // turned.operand_type.itemsize
         yield MosaicConfig(128, block_n, block_k, _STAGES, swap=swap, pingpong=True, repack=repack)
@@ -62,11 +66,22 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
     ):
         block_k, own = family.block_k * depth, block_m // (1 if pingpong else 2)
         sums = own * block_n * turned.products
-        too_deep = depth > 1 and (sums > 64 * 128 or turned.k <= family.block_k)
-        if sums > 128 * 192 or block_m >= 4 * max(rows, 48) or too_deep or (not direct and 128 * unit_k > own * block_k):
+        too_deep = depth > 1 and ((sums > 64 * 128 and block_k > 64) or turned.k <= family.block_k)
+        if (
+            sums > 128 * 192
+            or block_m >= 4 * max(rows, 48)
+            or too_deep
+            or (not direct and unit_k == 64 and own * block_k < 128 * 64)
+        ):
             continue
         config = dataclasses.replace(
-            family, block_m=block_m, block_n=block_n, block_k=block_k, pingpong=pingpong, rings=rings, unit_k=unit_k
+            family,
+            block_m=block_m,
+            block_n=block_n,
+            block_k=block_k,
+            pingpong=pingpong,
+            rings=rings,
+            unit_k=unit_k,
         )
         config = dataclasses.replace(config, band=timing.band(turned, config))
         for split_k in timing.splits(turned, config, device.cores * rings):
@@ -85,13 +100,13 @@ def _widening(dtype: DType) -> float:
 def work(plan: Plan) -> Work:
     config, sides = plan.config, {}
 
-    def cost(operand: Operand, lane: str, types: list[DType]) -> float:
-        if operand.route is Route.DIRECT:
-            return 0
-        loads = [x for x in find(operand.node, Load) if len(lanes_of(x)) > 1]
-        reads = sum(3 if load.array < 0 else _GATHER for load in loads)
-        reads += sum(_widening(types[x.tile]) for x in find(operand.node, Fragment))
-        return instructions(operand.node) + reads + (4 if operand.route is Route.STAGED else 0.4)
+    def cost(operands: set[Operand], types: list[DType]) -> float:
+        nodes = [operand.node for operand in operands]
+        loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
+        reads = sum(1.5 if load.array < 0 else _GATHER for load in loads)
+        reads += sum(_widening(types[x.tile]) for x in find(nodes, Fragment))
+        handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
+        return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
 
     for lane, block, name in (("i", config.block_m, "a"), ("j", config.block_n, "b")):
         size = count = 0.0
@@ -100,7 +115,7 @@ def work(plan: Plan) -> Work:
             tiles = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
             size += share * sum(t.rows * t.width for t in tiles) / (block * config.block_k)
             types = [tile.dtype for tile in stretch.tiles]
-            count += share * sum(cost(x, lane, types) for x in {getattr(p, name) for p in stretch.products})
+            count += share * cost({getattr(p, name) for p in stretch.products}, types)
         sides[lane] = Side(size, count)
     stores = plan.outputs.stores
     epilogue = instructions(([store.value for store in stores], plan.outputs.summed))
@@ -109,45 +124,76 @@ def work(plan: Plan) -> Work:
         if len(lanes_of(store.address)) > 1:
             epilogue += 1.5
             scattered += not has_lines(plan, store)
-        elif "i" not in lanes_of(store.address) or "i" in {x.lane for x in find(store.value, Reduce)}:
+        elif "i" not in lanes_of(store.address) or "i" in {
+            x.lane for x in find(store.value, Reduce)
+        }:
             scattered += 0.6  # Rows are spread over threads, which must exchange them.
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
     chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
+    passes = sum(product.count for product in plan.stretches[0].products) / plan.fusion.products
+    crowded = bool(find(stores, Reduce)) and any(
+        len(lanes_of(store.address)) > 1 for store in stores
+    )
     serial = any(x.route is Route.STAGED for stretch in plan.stretches for x in stretch.operands)
-    return Work(sides["i"], sides["j"], epilogue, plan.copies, serial or plan.promotes, chases, scattered)
+    return Work(
+        sides["i"],
+        sides["j"],
+        epilogue,
+        plan.copies,
+        serial or plan.promotes,
+        chases,
+        scattered,
+        passes,
+        crowded,
+    )
 
 
 def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
     fusion, fit = oriented(fusion, config), FIT
     m, n, k = config.block_m, config.block_n, config.block_k
-    columns, size = n * fusion.products, fusion.operand_type.itemsize
+    columns, size = n * fusion.products, fusion.operand_type.itemsize / work.passes
     sharing = 1 if config.pingpong else 2  # Warpgroups at work on one tile.
     left, right = m * k * work.lhs.size, n * k * work.rhs.size
-    stages = min((device.shared_memory - 20000) // max((left + right) * config.rings, 1), config.stages)
+    stages = min(
+        (device.shared_memory - 20000) // max((left + right) * config.rings, 1), config.stages
+    )
     if stages <= config.rings or (config.rings > 1 and work.copies):
         return float("inf")
-    if (m * columns // sharing > 128 * 128 and (work.copies or work.lhs.instructions)):
+    if m * columns // sharing > 128 * 128 and (
+        work.copies or work.lhs.instructions or work.crowded
+    ):
         return float("inf")
 
     in_registers = work.lhs.instructions > 0 and size == 2
     # A narrow wgmma waits for its left operand, from shared memory or from registers.
     narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
-    tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2
+    tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2 * work.passes
     issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
     alone = fit["step"] + tensor / sharing  # One warpgroup's own chain of work.
     if work.serial:
         alone += fit["serial"] + issue / sharing * fit["serial_issue"]
     elif in_registers:
         unit = min(config.unit_k, k * m // sharing // 128)
-        alone = fit["step"] + tensor / sharing * fit[f"blocked{max(unit, 16)}"] + issue / sharing * fit["issue"]
+        alone = (
+            fit["step"]
+            + tensor / sharing * fit[f"blocked{max(unit, 16)}"]
+            + issue / sharing * fit["issue"]
+        )
         alone += m / sharing / 64 * k / unit * fit["unit"]
     shared = {"": 0.0, "m": right, "n": 0.0 if work.copies else left}[config.cluster]
-    feed = (left + right - shared * fit["multicast"]) / fit["copy_rate" if work.copies else "tma_rate"]
+    feed = (left + right - shared * fit["multicast"]) / fit[
+        "copy_rate" if work.copies else "tma_rate"
+    ]
     latency = max(fit["latency"] / (stages - 1), fit["chase"] * work.chases)
-    main = timing.overlapped(tensor, alone, issue * fit["throughput"], feed, latency) * timing.steps(fusion, config)
+    main = timing.overlapped(
+        tensor, alone, issue * fit["throughput"], feed, latency
+    ) * timing.steps(fusion, config)
 
     elements = m * n / 128
-    epilogue = fit["tile"] + elements * work.epilogue * fit["epilogue" if config.pingpong else "shared_epilogue"]
+    epilogue = (
+        fit["tile"]
+        + elements * work.epilogue * fit["epilogue" if config.pingpong else "shared_epilogue"]
+    )
     epilogue = epilogue * fusion.r + elements * work.scattered * fit["scattered"]
     epilogue += timing.result_bytes(fusion) / timing.tiles(fusion, config) / fit["store_rate"]
     turns = ceil_div(timing.tiles(fusion, config, config.cluster), device.cores)
@@ -156,13 +202,17 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
         together = timing.overlapped(tensor, feed) * timing.steps(fusion, config) * fit["together"]
         cycles = timing.overlapped(ceil_div(turns, 2) * cycles, turns * together + epilogue)
     elif config.pingpong:
-        cycles += (turns - 1) * timing.overlapped(main + fit["interference"] * epilogue, (main + epilogue) / 2)
+        cycles += (turns - 1) * timing.overlapped(
+            main + fit["interference"] * epilogue, (main + epilogue) / 2
+        )
     else:
         cycles *= turns
     start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
     # Too few blocks cannot keep enough loads in flight to use all of the bandwidth.
     busy = min(timing.tiles(fusion, config) / device.cores, 1)
-    cycles = timing.overlapped(cycles, timing.least_bytes(fusion) / (busy * device.cores * fit["memory_rate"]))
+    cycles = timing.overlapped(
+        cycles, timing.least_bytes(fusion) / (busy * device.cores * fit["memory_rate"])
+    )
     total = timing.finish(fusion, config, device, cycles * fit["clock"], start, fit["bandwidth"])
     padded = [fusion.inputs[i].nbytes for i in unaligned_inputs(fusion)] if config.repack else []
     return total + sum(timing.xla_pass(2 * size, device) for size in padded)

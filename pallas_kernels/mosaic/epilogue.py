@@ -39,12 +39,17 @@ def _runs(address: Index, columns: int) -> bool:
 class Epilogue:
     """Works on panels of 64 rows by up to 64 columns, so that few registers are live at once."""
 
-    def __init__(self, m: Machine, plan: Plan, top: Reg, rows: Sequence[Reg], staging: Reg, first_output: int) -> None:
+    def __init__(
+        self, m: Machine, plan: Plan, top: Reg, rows: Sequence[Reg], staging: Reg, first_output: int
+    ) -> None:
         self._plan, self._top, self._staging, self._first_output = plan, top, staging, first_output
         columns = plan.config.block_n
         whole = any(node.lane == "j" for node in find(plan.outputs.stores, Reduce))
         self._width = columns if whole or columns % 64 else 64
-        panels = [(first, fragments.columns(m, first, self._width)) for first in range(0, columns, self._width)]
+        panels = [
+            (first, fragments.columns(m, first, self._width))
+            for first in range(0, columns, self._width)
+        ]
         self._panels = [
             (block, first, {"i": row, "j": lane, "along": ("j", columns)})
             for (block, row), (first, lane) in itertools.product(enumerate(rows), panels)
@@ -56,14 +61,22 @@ class Epilogue:
         Rows and columns go to registers while there is room, and whole tiles to L2.
         """
         m, plan = scope.machine, self._plan
-        budget = _EARLY_REGISTERS * (plan.rows * plan.config.block_n * plan.fusion.products <= 128 * 128)
+        budget = _EARLY_REGISTERS * (
+            plan.rows * plan.config.block_n * plan.fusion.products <= 128 * 128
+        )
         for load in global_loads([store.value for store in plan.outputs.stores]):
             lanes, size = lanes_of(load), load.dtype.itemsize
-            if "accumulator" not in load.names and len(lanes) == 2 and _runs(load.address, plan.config.block_n):
+            if (
+                "accumulator" not in load.names
+                and len(lanes) == 2
+                and _runs(load.address, plan.config.block_n)
+            ):
                 starts = m.constant(0) + static(range(0, plan.config.block_n, _LINE // size))
                 lines = scope.bind(i=self._top + m.thread % plan.rows, j=starts, along=("", 0))
                 m.prefetch(Memory(load.array, size), lines(load.address), lines.mask(load.guard))
-            cost = plan.config.block_n * load.dtype.itemsize // 16 if "j" in lanes else plan.rows // 32
+            cost = (
+                plan.config.block_n * load.dtype.itemsize // 16 if "j" in lanes else plan.rows // 32
+            )
             if len(lanes) < 2 and "accumulator" not in load.names and cost <= budget:
                 budget -= cost
                 for _, _, names in self._panels:
@@ -71,7 +84,9 @@ class Epilogue:
 
     def _scopes(self, scope: Scope, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
         def accumulator(block: int, first: int, number: int) -> Reg:
-            return totals[block].take(0, (number * self._plan.config.block_n + first) // 8, self._width // 8)
+            return totals[block].take(
+                0, (number * self._plan.config.block_n + first) // 8, self._width // 8
+            )
 
         return [
             (block, first, {**names, "accumulator": functools.partial(accumulator, block, first)})
@@ -93,7 +108,9 @@ class Epilogue:
             if store.guard is not NEVER:
                 uniform = Guard(tuple(c for c in store.guard.conditions if not lanes_of(c)))
                 masked = Guard(tuple(c for c in store.guard.conditions if lanes_of(c)))
-                groups.setdefault(uniform, []).append(Store(store.buffer, store.address, store.value, masked))
+                groups.setdefault(uniform, []).append(
+                    Store(store.buffer, store.address, store.value, masked)
+                )
         for guard, stores in groups.items():
             work = functools.partial(self._store_all, scope, totals, stores)
             if guard is ALWAYS:
@@ -113,12 +130,18 @@ class Epilogue:
                     at, mask = panel(store.address), panel.mask(store.guard)
                     scope.machine.store(memory, at, memory.itemsize, [panel(store.value)], mask)
 
-    def _store_lines(self, scope: Scope, store: Store, memory: Memory, block: int, first: int) -> None:
+    def _store_lines(
+        self, scope: Scope, store: Store, memory: Memory, block: int, first: int
+    ) -> None:
         """Passes each warp's 16 rows through shared memory, so that neighbours store neighbours."""
         m, size, layout = scope.machine, memory.itemsize, Layout(0, 16, _LINE)
         columns, lane = _LINE // size, m.thread % 32
         extent = self._plan.config.block_n
-        count = next(n for n in (8, 4, 2, 1) if n * size <= 16 and contiguous(store.address, store.guard, "j", extent, n))
+        count = next(
+            n
+            for n in (8, 4, 2, 1)
+            if n * size <= 16 and contiguous(store.address, store.guard, "j", extent, n)
+        )
         across = min(columns // count, 32)  # Threads on one row.
         row = lane // across + static(range(0, 16, 32 // across))
         column = lane % across * count + static(range(0, columns, across * count), 1)
@@ -128,11 +151,18 @@ class Epilogue:
             line = value.take(0, start // 8, columns // 8)
             m.synchronise("warp")
             if size == 2:
-                at = layout.address(self._staging, lane % 16, lane // 16 * 16 + static(range(0, _LINE, 32)))
+                at = layout.address(
+                    self._staging, lane % 16, lane // 16 * 16 + static(range(0, _LINE, 32))
+                )
                 m.store_matrices(at, [line.reshaped(4, 4, 1).take(1, i) for i in range(4)])
             else:
-                own = lane // 4 + static([0, 8], 1), fragments.columns(m, 0, columns).take(2, 0) * size
-                m.store(None, layout.address(self._staging, *own), 8, [line.take(2, 0), line.take(2, 1)])
+                own = (
+                    lane // 4 + static([0, 8], 1),
+                    fragments.columns(m, 0, columns).take(2, 0) * size,
+                )
+                m.store(
+                    None, layout.address(self._staging, *own), 8, [line.take(2, 0), line.take(2, 1)]
+                )
             m.synchronise("warp")
             words = m.load(None, layout.address(self._staging, row, column * size), count * size)
             i = self._top + m.thread // 32 * 16 + row + 64 * block

@@ -39,7 +39,9 @@ def instruction(op: str, dtype: DType) -> str:
         return op
     if dtype == F32:
         return f"{_FLOAT[op]}.f32"
-    return "div.u32" if op == "unsigned_div" else f"{op}.{kind}" if op in ("max", "min", "shr") else op
+    return (
+        "div.u32" if op == "unsigned_div" else f"{op}.{kind}" if op in ("max", "min", "shr") else op
+    )
 
 
 class Scope:
@@ -51,7 +53,9 @@ class Scope:
     of which a thread holds adjacent pairs).
     """
 
-    def __init__(self, machine: Machine, names: Mapping[str, Any], known: dict[Any, Reg] | None = None) -> None:
+    def __init__(
+        self, machine: Machine, names: Mapping[str, Any], known: dict[Any, Reg] | None = None
+    ) -> None:
         self.machine, self.names = machine, names
         self._known = {} if known is None else known
 
@@ -92,17 +96,22 @@ class Scope:
 
     def _is_vector(self, load: Load) -> bool:
         lane, extent = self.names.get("along", ("", 0))
-        wide = load.array >= 0 and load.dtype.itemsize >= 2
-        return wide and lane in load.address.names and contiguous(load.address, load.guard, lane, extent, 2)
+        return (
+            load.dtype.itemsize >= 2
+            and lane in load.address.names
+            and contiguous(load.address, load.guard, lane, extent, 2)
+        )
 
     def _load(self, load: Load, early: bool) -> Reg:
-        m, size, at = self.machine, load.dtype.itemsize, self(load.address)
+        size, memory = load.dtype.itemsize, None
         if load.array < 0:
             tile: Tile = self.names["tiles"][~load.array]
             width = tile.layout.width // size
             row, column = self(load.address // width), self(load.address % width)
-            return m.load(None, tile.layout.address(self.names["stage"], row, column * size), size)[0]
-        mask, memory = self.mask(load.guard), Memory(load.array, size)
+            at = tile.layout.address(self.names["stage"], row, column * size)
+        else:
+            at, memory = self(load.address), Memory(load.array, size)
+        m, mask = self.machine, self.mask(load.guard)
         if self._is_vector(load):
             return join(m.load(memory, at.take(2, 0), 2 * size, mask and mask.take(2, 0), early), 2)
         return m.load(memory, at, size, mask, early)[0]
@@ -119,11 +128,16 @@ class Scope:
             case Read(value, lo, hi):
                 return self(value).op("max.s32", lo).op("min.s32", hi)
             case Index(terms, offset):
-                parts = sorted((self(atom) * stride for atom, stride in terms), key=lambda r: r.data[..., 0].size)
+                parts = sorted(
+                    (self(atom) * stride for atom, stride in terms),
+                    key=lambda r: r.data[..., 0].size,
+                )
                 return functools.reduce(Reg.__add__, parts or [m.constant(0)]) + offset
             case Guard(conditions):
                 values = map(self, conditions)
-                return functools.reduce(Reg.__and__, (Reg(m, v.data).op("setp.ge.s32", -v.offset) for v in values))
+                return functools.reduce(
+                    Reg.__and__, (Reg(m, v.data).op("setp.ge.s32", -v.offset) for v in values)
+                )
             case Holds(_, inner) | Position(_, inner):
                 return self(inner)
             case Constant(dtype):
@@ -162,7 +176,11 @@ class Scope:
         elif x.dtype in PAIRED:
             value = fragments.unpack(self(x), x.dtype)[0]
         elif x.dtype == F32 or dtype == F32:
-            value = self(x) if x.dtype == F32 else self(x).op(f"cvt.rn.f32.{'u' if x.dtype == U32 else 's'}32")
+            value = (
+                self(x)
+                if x.dtype == F32
+                else self(x).op(f"cvt.rn.f32.{'u' if x.dtype == U32 else 's'}32")
+            )
         else:
             return self._extended(self(x) & 2 ** dtypes.bits(dtype) - 1, dtype)
         return value if dtype == F32 else value.op(f"cvt.rzi.{'u' if dtype == U32 else 's'}32.f32")
@@ -215,7 +233,9 @@ class Scope:
             return x
 
         def across(x: Reg, distances: Sequence[int]) -> Reg:
-            return functools.reduce(lambda y, d: y.op(name, self.machine.shuffle(y, d)), distances, x)
+            return functools.reduce(
+                lambda y, d: y.op(name, self.machine.shuffle(y, d)), distances, x
+            )
 
         if node.lane == "i":
             return across(fold(value, 1), (4, 8, 16))

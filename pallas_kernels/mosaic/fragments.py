@@ -121,7 +121,10 @@ class Reader:
         if depth == 32 and bits == 4:
             block -= block % 2  # Two blocks come from the same bytes.
         starts = range(first, first + count, 16)
-        return join([self._slice(number, block, k - k % depth).take(0, k % depth // 8, 2) for k in starts], 0)
+        return join(
+            [self._slice(number, block, k - k % depth).take(0, k % depth // 8, 2) for k in starts],
+            0,
+        )
 
     def pairs(self, number: int, block: int, first: int, count: int, target: DType) -> Reg:
         """Those values in the 16-bit type `target`, two to a register."""

@@ -76,7 +76,9 @@ def _scalar_op(name: str, *args: Any) -> Any:
         floats = [arith.bitcast(ir.F32Type.get(), value) for value in values]
         if name.startswith("setp"):
             test = name.split(".")[1].upper()
-            return arith.cmpf(getattr(arith.CmpFPredicate, "UNE" if test == "NE" else f"O{test}"), *floats)
+            return arith.cmpf(
+                getattr(arith.CmpFPredicate, "UNE" if test == "NE" else f"O{test}"), *floats
+            )
         function = compat.fmod if name == "fmod" else getattr(math, _MATH_NAMES.get(name, name))
         return arith.bitcast(_int(32), function(*floats))
     code = f"{name} {_places(0, len(values) + 1)};"
@@ -125,7 +127,9 @@ class Gpu(Machine):
 
     def _like(self, regs: Sequence[Reg], values: Sequence[Any]) -> list[Reg]:
         remaining = iter(values)
-        return [self._each(lambda _: [next(remaining)], 1, np.zeros((*r.shape, 1)))[0] for r in regs]
+        return [
+            self._each(lambda _: [next(remaining)], 1, np.zeros((*r.shape, 1)))[0] for r in regs
+        ]
 
     def constant(self, value: Static | bool) -> Reg:
         return self._each(lambda x: [_value(x)], 1, value)[0]
@@ -139,7 +143,9 @@ class Gpu(Machine):
         loop = scf.ForOp(_value(0), *self._flat([count]), _value(1), self._flat(carry))
         loop.attributes["llvm.loop_annotation"] = compat.no_unrolling()
         with ir.InsertionPoint(loop.body):
-            new = body(self._scalar(loop.induction_variable), self._like(carry, loop.inner_iter_args))
+            new = body(
+                self._scalar(loop.induction_variable), self._like(carry, loop.inner_iter_args)
+            )
             scf.yield_(self._flat([n.spread(old.shape) for n, old in zip(new, carry, strict=True)]))
         return self._like(carry, loop.results)
 
@@ -147,42 +153,61 @@ class Gpu(Machine):
         with mgpu.when(*self._flat([condition])):
             body()
 
-    def _address(self, memory: Memory | None, at: Reg) -> Reg:
-        """A shared address, or a 64-bit global one that ends in adding a constant."""
-        if memory is None:
-            return at
+    def _access(
+        self, code: str, memory: Memory | None, at: Reg, *args: Any, **options: Any
+    ) -> list[Reg]:
+        """PTX in which `[@]` is the address `at`, whose register is the last operand.
 
-        def start(index: Any) -> list[Any]:
+        The constant part goes in the text. LLVM would otherwise spend registers on each address.
+        """
+        results, base = options.get("results", 0), Reg(self, at.data)
+        offsets = np.multiply(at.offset, memory.itemsize if memory else 1)
+        start = int(offsets.min()) if np.abs(offsets).max() >= 2**23 else 0
+
+        def pointer(index: Any) -> list[Any]:
+            assert memory is not None
             distance = arith.muli(arith.extsi(_int(64), index), _value(memory.itemsize, 64))
-            return [arith.addi(self._bases[memory.number], distance)]
+            return [arith.addi(arith.addi(self._bases[memory.number], distance), _value(start, 64))]
 
-        (starts,) = self._each(start, 1, Reg(self, at.data))
-        offsets = np.multiply(at.offset, memory.itemsize)
-        return self._each(lambda base, offset: [arith.addi(base, _value(offset, 64))], 1, starts, offsets)[0]
+        def emit(address: Any, offset: int, *values: Any) -> list[Any]:
+            if not -(2**31) <= offset < 2**31:
+                address, offset = arith.addi(address, _value(offset, 64)), 0
+            text = code.replace("[@]", f"[${results + len(values)}+{offset}]")
+            return _ptx(text, *values, address, **options)
+
+        if memory:
+            (base,) = self._each(pointer, 1, base)
+        return self._each(emit, results, base, offsets - start, *(a for a in args if a is not None))
 
     def load(
-        self, memory: Memory | None, at: Reg, size: int, mask: Reg | None = None, early: bool = False
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        mask: Reg | None = None,
+        early: bool = False,
     ) -> list[Reg]:
         words = max(size // 4, 1)
         space, pure = ("global.nc", not early) if memory else ("shared", False)
-        code = f"ld.{space}.{_ACCESS[size]} {{{_places(0, words)}}}, [${words}];"
+        code = f"ld.{space}.{_ACCESS[size]} {{{_places(0, words)}}}, [@];"
         if mask is not None:
-            code = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {code}"
-        emit = functools.partial(_ptx, code, results=words, pure=pure)
-        return self._each(emit, words, self._address(memory, at), *filter(None, [mask]))
+            code = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words} {code}"
+        return self._access(code, memory, at, mask, results=words, pure=pure)
 
     def store(
-        self, memory: Memory | None, at: Reg, size: int, words: Sequence[Reg], mask: Reg | None = None
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        words: Sequence[Reg],
+        mask: Reg | None = None,
     ) -> None:
         space = "global" if memory else "shared"
-        code = f"st.{space}.{_ACCESS[size]} [$0], {{{_places(1, len(words))}}};"
-        code = code if mask is None else f"@${len(words) + 1} {code}"
-        emit = functools.partial(_ptx, code)
-        self._each(emit, 0, self._address(memory, at), *words, *filter(None, [mask]))
+        code = f"st.{space}.{_ACCESS[size]} [@], {{{_places(0, len(words))}}};"
+        self._access(code if mask is None else f"@${len(words)} {code}", memory, at, *words, mask)
 
     def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
-        emit = functools.partial(_ptx, f"{'@$1 ' if mask else ''}prefetch.global.L2 [$0];")
-        self._each(emit, 0, self._address(memory, at), *filter(None, [mask]))
+        self._access(f"{'@$0 ' if mask else ''}prefetch.global.L2 [@];", memory, at, mask)
 
     def load_matrices(self, at: Reg, transposed: bool) -> list[Reg]:
         code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{{_places(0, 4)}}}, [$4];"
@@ -197,16 +222,20 @@ class Gpu(Machine):
         return self._each(functools.partial(_ptx, code, results=1), 1, value)[0]
 
     def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
-        code = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
         size = 16 if mask is None else mask.where(16, 0)
-        emit = functools.partial(_ptx, code)
-        self._each(emit, 0, to, self._address(memory, at), size)
+        self._access("cp.async.cg.shared.global [$0], [@], 16, $1;", memory, at, to, size)
 
     def _is_first(self) -> Any:
         return self._flat([self.thread.op("setp.eq.u32", 0)])[0]
 
     def fetch(
-        self, to: Reg, view: int, corner: tuple[Reg, Reg], shape: tuple[int, int], barrier: Reg, both: bool
+        self,
+        to: Reg,
+        view: int,
+        corner: tuple[Reg, Reg],
+        shape: tuple[int, int],
+        barrier: Reg,
+        both: bool,
     ) -> None:
         source = self._arguments[view]
         address, signal, *starts = self._flat([to, barrier, *corner])
@@ -218,7 +247,7 @@ class Gpu(Machine):
                 for start, size in zip(starts, shape, strict=True)
             ),
             barrier=compat.barrier_at(signal),
-            swizzle=shape[1] * mgpu.bytewidth(source.type.element_type),
+            swizzle=shape[1] * mgpu.bytewidth(source.type.element_type) if shape[0] > 1 else None,
             arrive=False,
             collective=gpu.Dimension.x if both else None,
             predicate=self._is_first(),
@@ -300,13 +329,17 @@ class Gpu(Machine):
         flags = [int(add)] + [1, 1] * (types[0] != dtypes.I8)
         if types[0].itemsize == 2:
             flags += [int(m.transposed) for m in (a, b) if isinstance(m, Matrix)]
-        kinds = ".".join(["s32" if types[0] == dtypes.I8 else "f32", *map(_PTX_TYPES.__getitem__, types)])
+        kinds = ".".join(
+            ["s32" if types[0] == dtypes.I8 else "f32", *map(_PTX_TYPES.__getitem__, types)]
+        )
         code = (
             f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // types[0].itemsize}.{kinds} "
             f"{{{_places(0, count)}}}, {operand if in_shared else f'{{{operand}}}'}, "
             f"${2 * count + len(left)}, {', '.join(map(str, flags))};"
         )
-        return self._like([total], _ptx(code, *sums, *left, self._descriptor(b), results=count, tied=count))[0]
+        return self._like(
+            [total], _ptx(code, *sums, *left, self._descriptor(b), results=count, tied=count)
+        )[0]
 
     def commit_products(self) -> None:
         _ptx("wgmma.commit_group.sync.aligned;")

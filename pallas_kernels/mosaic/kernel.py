@@ -87,8 +87,16 @@ class MosaicKernel:
     def _simulate(self, types: Sequence[jax.ShapeDtypeStruct], *arguments: Any) -> list[np.ndarray]:
         plan, outputs = self.plan, host.allocate(types)
         inputs = [host.Buffer(np.asarray(argument)) for argument in arguments]
-        views = [host.Buffer(inputs[array].flat.reshape(-1, stride)) for array, stride in plan.views]
-        simulator.run(self.program, plan.clusters, (plan.blocks, plan.warpgroups), plan.shared_memory, [*inputs, *views, *outputs])
+        views = [
+            host.Buffer(inputs[array].flat.reshape(-1, stride)) for array, stride in plan.views
+        ]
+        simulator.run(
+            self.program,
+            plan.clusters,
+            (plan.blocks, plan.warpgroups),
+            plan.shared_memory,
+            [*inputs, *views, *outputs],
+        )
         return host.collect(outputs)
 
     def _launch(self, types: Sequence[jax.ShapeDtypeStruct], arguments: Sequence[jax.Array]) -> Any:

@@ -101,7 +101,9 @@ def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
     else:
         how = f"TMA from in{tile.array}[{spell(tile.box.corner)}], rows {tile.box.stride} apart"
         how += "; threads copy the last step" * (zeroed and not tile.box.zero_tail)
-    return spell.statement(f"tile{number} ({' by '.join(tile.lanes)}; {shape}): {how}")
+    return spell.statement(
+        f"tile{number} ({' by '.join(filter(None, tile.lanes))}; {shape}): {how}"
+    )
 
 
 def _operand(name: str, operand: Operand, stretch: Stretch, spell: _Speller) -> list[str]:

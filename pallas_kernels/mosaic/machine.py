@@ -110,8 +110,12 @@ class Reg:
 
 def join(parts: Sequence[Reg], axis: int) -> Reg:
     arrays = [part.whole for part in parts]
-    common = list(np.broadcast_shapes(*((*a.shape[:axis], 1, *a.shape[axis + 1 :]) for a in arrays)))
-    spread = (np.broadcast_to(a, (*common[:axis], a.shape[axis], *common[axis + 1 :])) for a in arrays)
+    common = list(
+        np.broadcast_shapes(*((*a.shape[:axis], 1, *a.shape[axis + 1 :]) for a in arrays))
+    )
+    spread = (
+        np.broadcast_to(a, (*common[:axis], a.shape[axis], *common[axis + 1 :])) for a in arrays
+    )
     return Reg(parts[0].machine, np.concatenate(list(spread), axis))
 
 
@@ -164,7 +168,12 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def load(
-        self, memory: Memory | None, at: Reg, size: int, mask: Reg | None = None, early: bool = False
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        mask: Reg | None = None,
+        early: bool = False,
     ) -> list[Reg]:
         """The words of `size` bytes of `memory`, or of shared memory, and zero where masked.
 
@@ -173,7 +182,12 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def store(
-        self, memory: Memory | None, at: Reg, size: int, words: Sequence[Reg], mask: Reg | None = None
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        words: Sequence[Reg],
+        mask: Reg | None = None,
     ) -> None: ...
 
     @abc.abstractmethod
@@ -198,9 +212,15 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def fetch(
-        self, to: Reg, view: int, corner: tuple[Reg, Reg], shape: tuple[int, int], barrier: Reg, both: bool
+        self,
+        to: Reg,
+        view: int,
+        corner: tuple[Reg, Reg],
+        shape: tuple[int, int],
+        barrier: Reg,
+        both: bool,
     ) -> None:
-        """TMA: a box of the matrix that is argument `view`, swizzled, with zeros outside it.
+        """TMA: a box of the matrix that is argument `view`, swizzled unless it is one row, with zeros outside.
 
         With `both`, each block of the cluster fetches half of the box for the two of them.
         """

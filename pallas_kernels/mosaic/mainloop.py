@@ -21,7 +21,9 @@ class MainLoop:
     threads compute the next one's left operand, and a stage is released one unit late.
     """
 
-    def __init__(self, ring: Ring, stretch: Stretch, top: Reg, rows: Sequence[Reg], scratch: Reg) -> None:
+    def __init__(
+        self, ring: Ring, stretch: Stretch, top: Reg, rows: Sequence[Reg], scratch: Reg
+    ) -> None:
         self._ring, self._stretch, self._top, self._scratch = ring, stretch, top, scratch
         m, config = ring.machine, ring.plan.config
         routes = {operand.route for operand in stretch.operands}
@@ -57,7 +59,9 @@ class MainLoop:
         uses: list[Any] = [(nodes, unit) for unit in self._units]
         uses += [(operand.node, lanes) for operand, lanes, _ in self._staged]
         scope = scope.bind(tiles=self._stretch.tiles)
-        slot, parities, held, *totals = k_loop(scope, k, uses, [*place, place[0], *totals], self._step)
+        slot, parities, held, *totals = k_loop(
+            scope, k, uses, [*place, place[0], *totals], self._step
+        )
         if not self._waits:
             totals = m.await_products(0, totals)
             m.arrive(ring.empty(held), scope(k.count).op("setp.gt.s32", 0))
@@ -66,7 +70,9 @@ class MainLoop:
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
-        reader = fragments.Reader(self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals))
+        reader = fragments.Reader(
+            self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals)
+        )
         scope = scope.bind(stage=stage, fragments=reader)
         self._stage_operands(scope)
         sums = list(totals)
@@ -118,17 +124,29 @@ class MainLoop:
         base = scope.names["stage"] if direct else self._scratch
         return operand.layout.matrix(base, first, k * operand.dtype.itemsize, operand.transposed)
 
-    def _multiply(self, scope: Scope, total: Reg, lefts: dict[Operand, Reg], block: int, first: int) -> Reg:
+    def _multiply(
+        self, scope: Scope, total: Reg, lefts: dict[Operand, Reg], block: int, first: int
+    ) -> Reg:
         plan = self._ring.plan
         groups = plan.config.block_n // 8
         parts = [total.take(0, n * groups, groups) for n in range(plan.fusion.products)]
         depth = 32 // self._stretch.products[0].a.dtype.itemsize
         for k in range(0, self._width, depth):
             for product in self._stretch.products:
-                a, b, numbers = product.a, product.b, slice(product.first, product.first + product.count)
-                left = lefts[a].take(0, k // 8, 2) if a in lefts else self._matrix(scope, a, block, first + k)
+                a, b, numbers = (
+                    product.a,
+                    product.b,
+                    slice(product.first, product.first + product.count),
+                )
+                left = (
+                    lefts[a].take(0, k // 8, 2)
+                    if a in lefts
+                    else self._matrix(scope, a, block, first + k)
+                )
                 right = self._matrix(scope, b, None, first + k)
                 add = not plan.promotes or first + k > 0
-                result = scope.machine.multiply(join(parts[numbers], 0), left, right, (a.dtype, b.dtype), add)
+                result = scope.machine.multiply(
+                    join(parts[numbers], 0), left, right, (a.dtype, b.dtype), add
+                )
                 parts[numbers] = [result.take(0, n * groups, groups) for n in range(product.count)]
         return join(parts, 0)

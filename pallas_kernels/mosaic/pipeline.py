@@ -50,7 +50,9 @@ class Ring:
         m, plan = self.machine, self.plan
         readers = 4 * plan.blocks * (1 if plan.config.pingpong else 2)
         writers = 1 + WARPGROUP * plan.copies
-        empty, full = (self._barrier(self.slots, m.constant(static(b, 1))) for b in ([0, 1], [2, 3]))
+        empty, full = (
+            self._barrier(self.slots, m.constant(static(b, 1))) for b in ([0, 1], [2, 3])
+        )
         m.make_barriers([(empty, readers), (full, writers)])
 
     def wait(self, barrier: Reg, slot: Reg, parities: Reg) -> Reg:

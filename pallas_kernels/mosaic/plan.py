@@ -14,11 +14,11 @@ import math
 from collections.abc import Mapping
 
 from analysis import dtypes
-from analysis.dtypes import BF16, F16, F32, FP8, DType
+from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
 from analysis.gemm import GemmFusion, Loop
 from analysis.guard import ALWAYS
 from analysis.index import coordinate
-from analysis.nodes import Apply, Load, Node, constant, convert, select, unwidened
+from analysis.nodes import Apply, Load, Node, convert, select, unwidened
 from analysis.reasons import Refusal
 from analysis.terms import Term, find, walk
 from pallas_kernels import formats
@@ -83,9 +83,13 @@ def _terms(loop: Loop, full_f32: bool) -> list[tuple[int, Node, Node]]:
         return [(number, a, b) for number, (a, b) in pairs]
     products = []
     for number, (a, b) in pairs:
-        high = convert(convert(a, BF16), F32)
-        low = select(high.apply("is_finite", dtype=dtypes.BOOL), a - high, constant(0, F32))
-        products += [(number, convert(x, BF16), convert(unwidened(b), BF16)) for x in (a, low)]
+        # Just under `a` in size, so that both parts have its sign and an infinity in either operand
+        # meets no zero and no opposite.
+        bits = (a.apply("reinterpret", dtype=U32) - 1) & 0xFFFF0000
+        high = select(a.compare("eq", 0), a, bits.apply("reinterpret", dtype=F32))
+        products += [
+            (number, convert(x, BF16), convert(unwidened(b), BF16)) for x in (high, a - high)
+        ]
     return products
 
 
@@ -142,11 +146,17 @@ class Stretch:
 
     def _route(self, node: Node, lane: str) -> Operand:
         dtype, plan = node.dtype, self._plan
-        if isinstance(node, Load) and dtype != F32 and (number := self._tile(node, lane)) is not None:
+        if (
+            isinstance(node, Load)
+            and dtype != F32
+            and (number := self._tile(node, lane)) is not None
+        ):
             tile = self.tiles[number]
             transposed = tile.lanes[0] == "lane"
             tail = self.k.valid["k"]
-            by_guard = tile.by_threads and set(tail.conditions) <= set(self.k(node).guard.conditions)
+            by_guard = tile.by_threads and set(tail.conditions) <= set(
+                self.k(node).guard.conditions
+            )
             zero_tail = by_guard or (tile.box is not None and tile.box.zero_tail)
             if tile.is_plain and zero_tail and (dtype.itemsize == 2 or not transposed):
                 self.zeroed.add(number)
@@ -169,7 +179,9 @@ class Stretch:
         """`node` tiled, with its loads taken from tiles where they have one."""
 
         def from_tile(term: Term) -> Term | None:
-            widens = isinstance(term, Apply) and term.op == "convert" and dtypes.is_float(term.dtype)
+            widens = (
+                isinstance(term, Apply) and term.op == "convert" and dtypes.is_float(term.dtype)
+            )
             load = unwidened(term) if isinstance(term, Apply) and widens else term
             if not isinstance(load, Load) or (number := self._tile(load, lane)) is None:
                 return None
@@ -178,12 +190,20 @@ class Stretch:
                 if load.dtype in (BF16, F16) and self._plan.claim_rows(16):
                     return convert(Fragment(load.dtype, number), term.dtype)
                 order = bits if tile.lanes[0] == "lane" else 16
-                if widens and bits <= 8 and load.dtype != dtypes.BOOL and self._plan.claim_rows(order):
+                if (
+                    widens
+                    and bits <= 8
+                    and load.dtype != dtypes.BOOL
+                    and self._plan.claim_rows(order)
+                ):
                     return convert(Fragment(fragments, number), term.dtype)
             if load is not term:
                 return None
             pack = 2 if bits == 4 else 1
-            row, column = (coordinate(a, self._extents[a]) // n for a, n in zip(tile.lanes, tile.repeats, strict=True))
+            row, column = (
+                coordinate(a, self._extents.get(a, 1)) // n
+                for a, n in zip(tile.lanes, tile.repeats, strict=True)
+            )
             address = (row * (tile.layout.width // tile.itemsize) + column) * pack
             return Load(load.dtype, ~number, address + self.k(load.address) % pack, ALWAYS)
 
@@ -201,7 +221,12 @@ class Plan:
     """
 
     def __init__(
-        self, fusion: GemmFusion, config: MosaicConfig, device: Device, lengths: Mapping[int, int], full_f32: bool
+        self,
+        fusion: GemmFusion,
+        config: MosaicConfig,
+        device: Device,
+        lengths: Mapping[int, int],
+        full_f32: bool,
     ) -> None:
         self.fusion, self.config, self.lengths, self.full_f32 = fusion, config, lengths, full_f32
         self.rows = config.block_m // (1 if config.pingpong else 2)
@@ -227,10 +252,17 @@ class Plan:
         self.stage = max(stretch.size for stretch in self.stretches)
         self.scratch = max(stretch.scratch for stretch in self.stretches)
         fixed = 2 * self.scratch + 8 * STAGING
-        self.stages = min(config.stages, (device.shared_memory - _RESERVED - fixed) // max(self.stage * config.rings, 1))
+        self.stages = min(
+            config.stages,
+            (device.shared_memory - _RESERVED - fixed) // max(self.stage * config.rings, 1),
+        )
+        if full_f32:  # It may stage more than the GPU would, and a CPU has the room.
+            self.stages = max(self.stages, 2)
         if self.stages < 2:
             raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
-        self.spare = config.rings * self.stages * self.stage  # Where the scratch and the staging start.
+        self.spare = (
+            config.rings * self.stages * self.stage
+        )  # Where the scratch and the staging start.
         self.barriers = self.spare + fixed
         self.shared_memory = self.barriers + 512
         self.blocks = 2 if config.cluster else 1

@@ -41,7 +41,9 @@ class _Loader:
         self._copied = {n for n, tile in enumerate(tiles) if not tile.box}
         # In the last step of a k that TMA cannot end, the threads take over and write the zeros.
         self._tails = {n for n in stretch.zeroed if (box := tiles[n].box) and not box.zero_tail}
-        self._cells = {n: _cells(ring.machine, tiles[n]) for n in sorted(self._copied | self._tails)}
+        self._cells = {
+            n: _cells(ring.machine, tiles[n]) for n in sorted(self._copied | self._tails)
+        }
 
     def run(self, scope: Scope, consumer: Reg, place: list[Reg]) -> list[Reg]:
         tiles = self._stretch.tiles
@@ -85,7 +87,9 @@ class _Loader:
         for chunk in range(layout.width // layout.swizzle):
             to = stage + layout.offset + chunk * layout.chunk
             at = row, column + chunk * width
-            scope.machine.fetch(to, view, at, (layout.rows, width), full, both and layout.rows % 16 == 0)
+            scope.machine.fetch(
+                to, view, at, (layout.rows, width), full, both and layout.rows % 16 == 0
+            )
 
     def _copy(self, scope: Scope, tile: Tile, stage: Reg) -> None:
         row, layout = scope.names["row"], tile.layout
@@ -104,7 +108,9 @@ def produce(ring: Ring, scope: Scope, first_view: int) -> None:
 
         def part(r: Reg, place: list[Reg]) -> list[Reg]:
             inner = tile.nested(r=r)
-            return functools.reduce(lambda at, loader: loader.run(inner, number & 1, at), loaders, place)
+            return functools.reduce(
+                lambda at, loader: loader.run(inner, number & 1, at), loaders, place
+            )
 
         return m.loop(m.constant(plan.fusion.r), place, part)
 

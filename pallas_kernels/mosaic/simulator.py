@@ -30,19 +30,25 @@ def _fragment(groups: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _matrix_bytes(start: int, swizzle: int, transposed: bool, leading: int, rows: int) -> np.ndarray:
+def _matrix_bytes(
+    start: int, swizzle: int, transposed: bool, leading: int, rows: int
+) -> np.ndarray:
     """The addresses of the 32 bytes of k in each row of an operand of wgmma."""
     row, byte = np.indices((rows, 32))
     if not transposed:
         return _swizzled(start + row * swizzle + byte, swizzle)
     along = 2 * row + byte % 2
-    return _swizzled(start + along // swizzle * leading + byte // 2 * swizzle + along % swizzle, swizzle)
+    return _swizzled(
+        start + along // swizzle * leading + byte // 2 * swizzle + along % swizzle, swizzle
+    )
 
 
 class Simulator(Machine):
     """Warpgroup number `thread` of `cluster`, which is number `number` of the grid."""
 
-    def __init__(self, cluster: Cluster, number: int, thread: int, buffers: Sequence[host.Buffer]) -> None:
+    def __init__(
+        self, cluster: Cluster, number: int, thread: int, buffers: Sequence[host.Buffer]
+    ) -> None:
         self._cluster, self._id, self._buffers = cluster, thread, buffers
         self._peer, warpgroup = divmod(thread, cluster.warpgroups)
         self._block = cluster.blocks[self._peer]
@@ -84,14 +90,18 @@ class Simulator(Machine):
         if condition.data.any():
             body()
 
-    def _shared(self, addresses: np.ndarray, values: np.ndarray | None = None, peer: int = -1) -> np.ndarray:
+    def _shared(
+        self, addresses: np.ndarray, values: np.ndarray | None = None, peer: int = -1
+    ) -> np.ndarray:
         block = self._block if peer < 0 else self._cluster.blocks[peer]
         block.access(addresses, self._id, self._clock, write=values is not None)
         if values is not None:
             block.memory[addresses] = values
         return block.memory[addresses]
 
-    def _places(self, memory: Memory | None, at: Reg, size: int, mask: Reg | None) -> tuple[Any, Any]:
+    def _places(
+        self, memory: Memory | None, at: Reg, size: int, mask: Reg | None
+    ) -> tuple[Any, Any]:
         """The elements that an access covers, along a new last axis, and its mask."""
         count = size // (memory.itemsize if memory else 1)
         start, wanted = np.broadcast_arrays(self._index(at), True if mask is None else mask.data)
@@ -100,7 +110,12 @@ class Simulator(Machine):
         return start[..., None] + np.arange(count), wanted[..., None]
 
     def load(
-        self, memory: Memory | None, at: Reg, size: int, mask: Reg | None = None, early: bool = False
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        mask: Reg | None = None,
+        early: bool = False,
     ) -> list[Reg]:
         places, wanted = self._places(memory, at, size, mask)
         data = self._buffers[memory.number].read(places, wanted) if memory else self._shared(places)
@@ -108,7 +123,12 @@ class Simulator(Machine):
         return [Reg(self, words[..., i]) for i in range(words.shape[-1])]
 
     def store(
-        self, memory: Memory | None, at: Reg, size: int, words: Sequence[Reg], mask: Reg | None = None
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        words: Sequence[Reg],
+        mask: Reg | None = None,
     ) -> None:
         places, wanted = self._places(memory, at, size, mask)
         data = np.stack(np.broadcast_arrays(*(word.whole for word in words)), -1)
@@ -144,13 +164,21 @@ class Simulator(Machine):
             self._shared(places, data.view(U8))
 
     def shuffle(self, value: Reg, distance: int) -> Reg:
-        return Reg(self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance])
+        return Reg(
+            self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance]
+        )
 
     def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
         self.store(None, to, 16, self.load(memory, at, 16, mask))
 
     def fetch(
-        self, to: Reg, view: int, corner: tuple[Reg, Reg], shape: tuple[int, int], barrier: Reg, both: bool
+        self,
+        to: Reg,
+        view: int,
+        corner: tuple[Reg, Reg],
+        shape: tuple[int, int],
+        barrier: Reg,
+        both: bool,
     ) -> None:
         source = self._buffers[view]
         (height, width), size = source.array.shape, source.flat.itemsize
@@ -161,10 +189,15 @@ class Simulator(Machine):
         row, column = top + rows, left + np.arange(shape[1])
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         data = source.read(row * width + column, inside).view(U8)
-        places = _swizzled(start + rows * data.shape[1] + np.arange(data.shape[1]), data.shape[1])
+        places = _swizzled(
+            start + rows * data.shape[1] + np.arange(data.shape[1]),
+            data.shape[1] if shape[0] > 1 else 16,
+        )
         for peer in range(2) if both else [self._peer]:
             self._shared(places, data, peer)
-            self._cluster.blocks[peer].barriers[self._uniform(barrier)].signal(self._clock, 0, -data.size)
+            self._cluster.blocks[peer].barriers[self._uniform(barrier)].signal(
+                self._clock, 0, -data.size
+            )
         self._clock[self._id] += 1
 
     def make_barriers(self, arrivals: Sequence[tuple[Reg, int]]) -> None:
@@ -236,7 +269,11 @@ class Simulator(Machine):
 
 
 def run(
-    program: Callable[[Machine], None], clusters: int, shape: tuple[int, int], shared_memory: int, buffers: Sequence[host.Buffer]
+    program: Callable[[Machine], None],
+    clusters: int,
+    shape: tuple[int, int],
+    shared_memory: int,
+    buffers: Sequence[host.Buffer],
 ) -> None:
     """Runs a grid of `clusters`, each of `shape` blocks by warpgroups, one cluster after another."""
     for number in range(clusters):

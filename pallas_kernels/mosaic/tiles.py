@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping
 
 from analysis import dtypes
-from analysis.dtypes import DType
+from analysis.dtypes import BF16, F16, F32, DType
 from analysis.guard import ALWAYS, Guard
 from analysis.index import ZERO, Index, coordinate, substitute
 from analysis.nodes import Load
@@ -31,6 +32,8 @@ class Layout:
 
     @property
     def swizzle(self) -> int:
+        if self.rows == 1:  # A single row is not permuted, however wide.
+            return self.width
         return next(size for size in (128, 64, 32) if self.width % size == 0)
 
     @property
@@ -47,7 +50,10 @@ class Layout:
         # Whole groups of 8 rows, and whole chunks, move an address without changing the pattern.
         rows: Static = row.offset // 8 * 8
         chunks: Static = byte.offset // size
-        row, byte = Reg(m, row.data, row.offset - rows), Reg(m, byte.data, byte.offset - chunks * size)
+        row, byte = (
+            Reg(m, row.data, row.offset - rows),
+            Reg(m, byte.data, byte.offset - chunks * size),
+        )
         cell = ((row * size) >> 7 & size // 16 - 1) << 4
         inside = byte // size * self.chunk + row * size + (byte % size ^ cell)
         return base + inside + (self.offset + rows * size + chunks * self.chunk)
@@ -76,7 +82,7 @@ class Tile:
     """A tile of input `array`. Addresses count elements of its memory type.
 
     Attributes:
-        lanes: the lanes along its rows' numbers, and along each row.
+        lanes: the lanes along its rows' numbers, and along each row. A vector has only the second.
         repeats: for each of those, how many consecutive lanes read one element.
         address, guard: as maps of `row` and `column`.
         by_threads: whether they are constant, or contiguous, over each 16 bytes.
@@ -99,13 +105,15 @@ class Tile:
     @property
     def is_plain(self) -> bool:
         """Whether each element of the operand has one place in the tile."""
-        return self.repeats == (1, 2 if dtypes.bits(self.dtype) == 4 else 1)
+        return all(self.lanes) and self.repeats == (1, 2 if dtypes.bits(self.dtype) == 4 else 1)
 
 
 def contiguous(address: Index, guard: Guard, lane: str, extent: int, count: int) -> bool:
     """Whether each `count` lanes are one aligned vector, all inside `guard` or all outside it."""
     element = coordinate("element", count)
-    address, guard = substitute((address, guard), {lane: coordinate(lane, extent // count) * count + element})
+    address, guard = substitute(
+        (address, guard), {lane: coordinate(lane, extent // count) * count + element}
+    )
     start = address - element
     return "element" not in start.names | guard.names and start.alignment % count == 0
 
@@ -113,7 +121,11 @@ def contiguous(address: Index, guard: Guard, lane: str, extent: int, count: int)
 def _repeat(address: Index, lane: str, extent: int) -> int:
     for count in (8, 4, 2):
         split = coordinate(lane, extent // count) * count + coordinate("element", count)
-        if extent > count and lane in address.names and "element" not in substitute(address, {lane: split}).names:
+        if (
+            extent > count
+            and lane in address.names
+            and "element" not in substitute(address, {lane: split}).names
+        ):
             return count
     return 1
 
@@ -127,6 +139,8 @@ def find_tile(
     """
     tiled, pack = loop(load), 2 if dtypes.bits(load.dtype) == 4 else 1
     lanes = [x for x in extents if x in tiled.address.names or (x == "j" and loop.fusion.n == 1)]
+    if len(lanes) == 1 and "k" in load.address.names:
+        return _vector(load, tiled.address, lanes[0], extents[lanes[0]], loop, offset)
     if len(lanes) != 2 or "lane" not in lanes:
         return None
     itemsize = formats.memory_type(load.dtype).itemsize
@@ -137,19 +151,58 @@ def find_tile(
         places = {across: row * repeats[across], along: column * repeats[along]}
         address, guard = substitute((tiled.address // pack, tiled.guard), places)
         # A guard that cuts through a repeated element would lose the part of it that is wanted.
-        if rows % 8 or columns * itemsize % 32 or (load.address.bounds[0] < 0 and max(repeats.values()) > 1):
+        if (
+            rows % 8
+            or columns * itemsize % 32
+            or (load.address.bounds[0] < 0 and max(repeats.values()) > 1)
+        ):
             continue
         layout = Layout(offset, rows, columns * itemsize)
         box = None
-        corner, stride = substitute(address, {"row": ZERO, "column": ZERO}), address.part("row").alignment
+        corner, stride = (
+            substitute(address, {"row": ZERO, "column": ZERO}),
+            address.part("row").alignment,
+        )
         aligned = stride and stride * itemsize % 16 == 0 and corner.alignment * itemsize % 16 == 0
         if aligned and address is corner + row * stride + column:
             box = _box(load, loop, places, stride, corner, pack, lengths)
         by_threads = contiguous(address, guard, "column", columns, 16 // itemsize)
         if box or by_threads:
             order = (repeats[across], repeats[along])
-            return Tile(load.array, load.dtype, (across, along), order, layout, address, guard, box, by_threads)
+            return Tile(
+                load.array,
+                load.dtype,
+                (across, along),
+                order,
+                layout,
+                address,
+                guard,
+                box,
+                by_threads,
+            )
     return None
+
+
+def _vector(
+    load: Load, address: Index, lane: str, extent: int, loop: KLoop, offset: int
+) -> Tile | None:
+    """A row of scales that changes along k. In the ring, no step waits for it, or keeps it in registers."""
+    size, itemsize = loop.fusion.inputs[load.array].size, load.dtype.itemsize
+    corner, (lo, hi) = address - coordinate(lane, extent), load.address.bounds
+    aligned = math.gcd(corner.alignment, size, extent) * itemsize % 16 == 0
+    if (
+        load.dtype not in (F32, BF16, F16)
+        or lane in corner.names
+        or not aligned
+        or lo < 0
+        or hi >= size
+    ):
+        return None
+    layout, box = Layout(offset, 1, extent * itemsize), Box(size, corner, zero_tail=False)
+    address = corner + coordinate("column", extent)
+    return Tile(
+        load.array, load.dtype, ("", lane), (1, 1), layout, address, ALWAYS, box, by_threads=False
+    )
 
 
 def _box(
@@ -171,6 +224,8 @@ def _box(
         return None
     k, extent = coordinate("k", loop.loop.extent), loop.loop.extent
     end = lengths.get(load.array, stride) if stride == array.shape[-1] else stride
-    ends_with_k = across - k is Index.of(end - extent) or down - k is Index.of(size // stride - extent)
+    ends_with_k = across - k is Index.of(end - extent) or down - k is Index.of(
+        size // stride - extent
+    )
     ragged = loop.fusion.partition is not None and loop.fusion.partition.axis == "k"
     return Box(stride, corner, loop.valid["k"] is ALWAYS or (ends_with_k and not ragged))

@@ -24,7 +24,17 @@ from pallas_kernels.schedule import ceil_div
 from pallas_kernels.work import Side, Work, instructions, matrices, vector_bytes
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64))
-_THIN = ((16, 128), (16, 64), (32, 128), (128, 32), (128, 16), (64, 16), (16, 32), (16, 16), (32, 32))
+_THIN = (
+    (16, 128),
+    (16, 64),
+    (32, 128),
+    (128, 32),
+    (128, 16),
+    (64, 16),
+    (16, 32),
+    (16, 16),
+    (32, 32),
+)
 
 
 FIT = {
@@ -54,15 +64,23 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
         wasteful = (m > 16 and m >= 2 * rows) or (n > 16 and n >= 2 * columns)
         # An address for each gathered row would not fit beside so many sums.
         wasteful |= m > 128 and bool(find(turned.operands("lhs"), Read))
-        if wasteful or (elements > 128 * 256 and m * n > 256) or (depth > 128 and (m * n > 64 * 64 or k * size < depth)):
+        if (
+            wasteful
+            or (elements > 128 * 256 and m * n > 256)
+            or (depth > 128 and (m * n > 64 * 64 or k * size < depth))
+        ):
             continue
         warps = 8 if elements >= 128 * 128 and m >= 128 else 4
         config = dataclasses.replace(family, block_m=m, block_n=n, block_k=k, warps=warps)
         stage = _stage_bytes(turned, config)
-        room = device.shared_memory - 4 * m * n // 2 * (stage > (m + n * turned.products) * k * size)
+        room = device.shared_memory - 4 * m * n // 2 * (
+            stage > (m + n * turned.products) * k * size
+        )
         stages = min(3 if m * n == 128 * 128 else 4, room // stage)
         if stages >= 2 or m * n <= 256:
-            config = dataclasses.replace(config, stages=max(stages, 1), band=timing.band(turned, config))
+            config = dataclasses.replace(
+                config, stages=max(stages, 1), band=timing.band(turned, config)
+            )
             for split_k in timing.splits(turned, config, 2 * device.cores):
                 yield dataclasses.replace(config, split_k=split_k)
 
@@ -72,16 +90,27 @@ def _stage_bytes(fusion: GemmFusion, config: TritonConfig) -> int:
     total = 0
     for loop in fusion.loops:
         size = 0
-        for nodes, axis, block in ((loop.lhs, "m", config.block_m), (loop.rhs, "n", config.block_n)):
+        for nodes, axis, block in (
+            (loop.lhs, "m", config.block_m),
+            (loop.rhs, "n", config.block_n),
+        ):
             loads = matrices(fusion, nodes, axis, (block, config.block_k))
-            computed = sum(node.dtype.itemsize for node in set(nodes) if node not in loads or node.dtype == F32)
-            size += block * config.block_k * (sum(x.dtype.itemsize for x in loads) + computed // 2 + bool(computed % 2))
+            computed = sum(
+                node.dtype.itemsize for node in set(nodes) if node not in loads or node.dtype == F32
+            )
+            size += (
+                block
+                * config.block_k
+                * (sum(x.dtype.itemsize for x in loads) + computed // 2 + bool(computed % 2))
+            )
         total = max(total, size)
     return total
 
 
 def work(fusion: GemmFusion) -> Work:
-    lanes = {name: coordinate(lane, 2**20) for name, lane in (("m", "i"), ("n", "j"), ("k", "lane"))}
+    lanes = {
+        name: coordinate(lane, 2**20) for name, lane in (("m", "i"), ("n", "j"), ("k", "lane"))
+    }
 
     def count(nodes: tuple[object, ...]) -> float:
         numerics = Numerics(nodes, native_fp8=True)
@@ -96,9 +125,13 @@ def work(fusion: GemmFusion) -> Work:
             cost += share * (count(nodes) - len(loads) + 4 * (fusion.operand_type == F32))
             for load in loads:
                 bits = dtypes.bits(load.dtype)
-                width = vector_bytes(load.address, bits, ((axis, fusion.extents[axis]), ("k", loop.extent)))
+                width = vector_bytes(
+                    load.address, bits, ((axis, fusion.extents[axis]), ("k", loop.extent))
+                )
                 size += share * bits / 8
-                cost += share * (0 if width == 16 and bits > 4 else 10 if width < 4 or bits == 4 else 3)
+                cost += share * (
+                    0 if width == 16 and bits > 4 else 10 if width < 4 or bits == 4 else 3
+                )
         sides.append(Side(size, max(cost, 0)))
     writes = [write for result in fusion.results for write in result.writes]
     epilogue = count(tuple(write.value for write in writes)) + 2 * len(writes)
@@ -118,11 +151,17 @@ def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device
     room = min(device.shared_memory / max(loaded * config.stages, 1), 65536 / registers, 8)
     resident = max(min(int(room), ceil_div(tiles, device.cores)), 1)
     # Blocks on one core hide each other's waits: for memory, for prologues and for epilogues.
-    busy = timing.overlapped(tensor + issue * (1 if resident == 1 else fit["hidden"]), loaded / fit["load_rate"])
+    busy = timing.overlapped(
+        tensor + issue * (1 if resident == 1 else fit["hidden"]), loaded / fit["load_rate"]
+    )
     wait = fit["computed_wait"] if work.lhs.instructions + work.rhs.instructions else fit["wait"]
     step = timing.overlapped(busy + fit["step"], (wait + busy * fit["exposed"]) / resident)
     epilogue = m * n * work.epilogue / 128 * fusion.r * fit["epilogue"]
     epilogue += timing.result_bytes(fusion) / tiles / fit["store_rate"]
-    tile = step * timing.steps(fusion, config) + (fit["tile"] + epilogue) / resident ** fit["sharing"]
-    cycles = ceil_div(tiles, device.cores) * max(tile * fit["clock"], tensor * timing.steps(fusion, config))
+    tile = (
+        step * timing.steps(fusion, config) + (fit["tile"] + epilogue) / resident ** fit["sharing"]
+    )
+    cycles = ceil_div(tiles, device.cores) * max(
+        tile * fit["clock"], tensor * timing.steps(fusion, config)
+    )
     return timing.finish(fusion, config, device, cycles, fit["start"] * 1e-6, fit["bandwidth"])

@@ -56,7 +56,9 @@ _LANGUAGE = {
     "uint64": np.dtype(np.uint64),
     "float8e4nv": dtypes.E4M3,
     "float8e5": dtypes.E5M2,
-    **{f: getattr(np, f) for f in ("abs", "where", "broadcast_to", "reshape", "maximum", "minimum")},
+    **{
+        f: getattr(np, f) for f in ("abs", "where", "broadcast_to", "reshape", "maximum", "minimum")
+    },
     "arange": functools.partial(np.arange, dtype=np.int32),
     "full": np.full,
     "pointer_type": lambda dtype: dtype,

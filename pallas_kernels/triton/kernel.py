@@ -111,7 +111,9 @@ class TritonKernel:
     def _loop(self, loop: KLoop) -> None:
         code, fusion, (m, n), k = self._code, self.fusion, self._tile, self.config.block_k
         lhs = self._operands(loop, loop.loop.lhs)
-        rhs = substitute(tuple(self._operands(loop, loop.loop.rhs)), {"lane": coordinate("lane_t", k)})
+        rhs = substitute(
+            tuple(self._operands(loop, loop.loop.rhs)), {"lane": coordinate("lane_t", k)}
+        )
         moving = {"step", *(pointer.name for pointer in loop.pointers.values())}
         for term in walk((lhs, rhs)):
             if isinstance(term, Load) and term.names.isdisjoint(moving):

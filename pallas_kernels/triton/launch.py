@@ -71,5 +71,9 @@ def launch(
         num_stages=num_stages,
         compute_capability=capability,
         # The kernel says where it wants a fused multiply-add, and keeps subnormal numbers.
-        backend_options={"enable_fp_fusion": False, "enable_reflect_ftz": False, **compat.options()},
+        backend_options={
+            "enable_fp_fusion": False,
+            "enable_reflect_ftz": False,
+            **compat.options(),
+        },
     )

@@ -28,8 +28,18 @@ _INFIX = {
     "xor": "^", "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">",
     "ge": ">=",
 }  # fmt: skip
-_CALLS = {"abs": "tl.abs", "fma": "tl.fma", "select": "tl.where", "max": "maximum", "min": "minimum"}
-_QUICK = {"quick_exp2": "ex2.approx.ftz", "quick_tanh": "tanh.approx", "quick_reciprocal": "rcp.approx.ftz"}
+_CALLS = {
+    "abs": "tl.abs",
+    "fma": "tl.fma",
+    "select": "tl.where",
+    "max": "maximum",
+    "min": "minimum",
+}
+_QUICK = {
+    "quick_exp2": "ex2.approx.ftz",
+    "quick_tanh": "tanh.approx",
+    "quick_reciprocal": "rcp.approx.ftz",
+}
 _LANES = frozenset({"i", "j", "lane", "lane_t"})
 
 
