@@ -17,29 +17,8 @@ import jax
 
 import fusion
 from benchmarks import pool, shapes
-from fusion import oracle, planning, stopwatch
+from fusion import oracle, planning, stopwatch, tuning
 from fusion.planning import Candidate
-
-
-def _alternatives(candidates: list[Candidate]) -> list[Candidate]:
-    """The planner's choice, then other kernels, each of a kind that has not come up so far if possible."""
-    seen: dict[Any, int] = {}
-    ranked = []
-    for candidate in (c for c in candidates[1:] if c.config):
-        config: Any = candidate.config
-        tile = (
-            config.backend,
-            config.block_m,
-            config.block_n,
-            getattr(config, "pingpong", 0),
-            getattr(config, "rings", 0),
-        )
-        kinds = [tile, (config.backend, candidate.growth.parts, config.swap)]
-        repeats = seen.get(kinds[0], 0) + seen.get(kinds[1], 0) / 3
-        ranked.append((candidate.seconds * 1.07**repeats, len(ranked), candidate))
-        for kind in kinds:
-            seen[kind] = seen.get(kind, 0) + 1
-    return [candidates[0], *(candidate for _, _, candidate in sorted(ranked))]
 
 
 def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
@@ -53,7 +32,7 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
         chosen: dict[str, Candidate] = {}
 
         def pick(candidates: list[Candidate], rank: int = rank, chosen: Any = chosen) -> Candidate:
-            options = _alternatives(candidates)
+            options = tuning.shortlist(candidates)
             chosen[candidates[0].key] = options[rank % len(options)]
             return chosen[candidates[0].key]
 
@@ -101,9 +80,8 @@ def summarise(records: list[pool.Record]) -> str:
         slower += is_slower
         flags = " SLOWER" * is_slower + (f" WRONG {wrong}" if wrong else "")
         if flags or len(cases) < 40:
-            lines.append(
-                f"{name:<44} xla {xla * 1e6:8.1f}  auto {auto * 1e6:8.1f}  best {best * 1e6:8.1f}{flags}"
-            )
+            times = f"xla {xla * 1e6:8.1f}  auto {auto * 1e6:8.1f}  best {best * 1e6:8.1f}"
+            lines.append(f"{name:<44} {times}{flags}")
     lines += [
         f"{record['task']} failed: {record['error'][-300:]}"
         for record in records

@@ -28,6 +28,7 @@ from fusion.options import KernelBuildWarning
 from fusion.planning import Candidate
 from fusion.report import explain, spell_seconds
 from fusion.tuning_cache import Entry
+from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import H100
 
 _MOST_TRIALS, _FINALISTS, _FINAL_ROUNDS = 24, 4, 7
@@ -87,7 +88,8 @@ def shortlist(candidates: list[Candidate]) -> list[Candidate]:
     ranked = []
     for place, candidate in enumerate(candidates[1:]):
         if config := candidate.config:
-            tile = (config.backend, config.block_m, config.block_n)
+            turns = (config.pingpong, config.rings) if isinstance(config, MosaicConfig) else None
+            tile = (config.backend, config.block_m, config.block_n, turns)
             family = (config.backend, candidate.growth.parts, config.swap)
             repeats = min(seen[tile] + seen[family] / 3, 100)
             ranked.append((candidate.seconds * 1.07**repeats, place, candidate))
