@@ -11,12 +11,15 @@ import numpy as np
 
 type DType = np.dtype[Any]
 
-BOOL, I4, U4, I8, U8, I16, U16, I32, U32 = map(
-    jnp.dtype, (bool, jnp.int4, jnp.uint4, "i1", "u1", "i2", "u2", "i4", "u4")
-)
-F4, E4M3, E5M2, BF16, F16, F32 = map(
-    jnp.dtype, (jnp.float4_e2m1fn, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, "f2", "f4")
-)
+
+def _each(*types: Any) -> list[DType]:
+    return [jnp.dtype(x) for x in types]
+
+
+BOOL, I4, U4 = _each(bool, jnp.int4, jnp.uint4)
+I8, U8, I16, U16, I32, U32 = _each("i1", "u1", "i2", "u2", "i4", "u4")
+F4, E4M3, E5M2 = _each(jnp.float4_e2m1fn, jnp.float8_e4m3fn, jnp.float8_e5m2)
+BF16, F16, F32 = _each(jnp.bfloat16, "f2", "f4")
 FP8 = (E4M3, E5M2)
 
 # The types that a kernel can hold, by their names in HLO.

@@ -1,8 +1,8 @@
 """`GemmFusion`: all that one kernel computes, as a frozen value.
 
-Its coordinates are `b` (batch), `m`, `n` and `k`, with `g` for the component of a ragged product and
-`r` for a batch axis that the kernel sums over. Two layers that compute the same thing on arrays of
-the same types are equal fusions, and share a kernel.
+Its coordinates are `b` (batch), `m`, `n` and `k`, with `g` for the component of a ragged product
+and `r` for a batch axis that the kernel sums over. Two layers that compute the same thing on arrays
+of the same types are equal fusions, and share a kernel.
 """
 
 from __future__ import annotations

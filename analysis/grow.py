@@ -226,7 +226,9 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         partition = dataclasses.replace(partition, array=inputs.index(partition.array))
     fusion = GemmFusion(
         tuple(_array(site.values[i]) for i in inputs),
-        *(extents[name] for name in "bmn"),
+        b=extents["b"],
+        m=extents["m"],
+        n=extents["n"],
         loops=loops,
         results=results,
         accumulator=grower.accumulator,

@@ -75,7 +75,7 @@ def _is_row_value(value: Value, axes: Sequence[int]) -> bool:
 
 def _unshifted(value: Value, axes: Sequence[int]) -> tuple[Value, list[Value]]:
     """Writes `value` as an array minus row statistics, as a log-softmax is."""
-    shifts = []
+    shifts: list[Value] = []
     while (op := _made_by(value, "sub")) and op.inputs[0].shape == value.shape:
         if not _is_row_value(op.inputs[1], axes):
             break
@@ -201,9 +201,10 @@ class _Permutations:
 
     def sort(self, op: Op) -> Value | None:
         """The order of a permutation, which is its inverse."""
-        if _permutation_sort(op.outputs[-1]) and self._holds(op.inputs[0]):
-            if op.inputs[0].dtype == op.outputs[1].dtype:
-                return self.inverse(op, op.inputs[0])
+        if not _permutation_sort(op.outputs[-1]) or not self._holds(op.inputs[0]):
+            return None
+        if op.inputs[0].dtype == op.outputs[1].dtype:
+            return self.inverse(op, op.inputs[0])
         return None
 
     def scatter(self, op: Op) -> Replacement:
@@ -266,7 +267,7 @@ def _feeds_product(value: Value) -> bool:
 
 
 def _scaling(op: Op) -> Replacement:
-    """Beside a real product, one that sums nothing is a multiplication, as `einsum` spells a scale."""
+    """Beside a real product, one that sums nothing is a multiplication: a scale in `einsum`."""
     (contracted, _), out = op.params["dimension_numbers"][0], op.output
     exact = out.dtype in (F32, dtypes.BF16, dtypes.F16) and all(
         v.dtype in dtypes.NAMES and dtypes.holds(out.dtype, v.dtype) for v in op.inputs

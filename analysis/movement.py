@@ -1,8 +1,8 @@
 """What each movement of data does to coordinates. Emitters never see a reshape.
 
 `PULL` rules go against the flow of data: given coordinates in an operation's result, they say which
-element of which operand is there. `PUSH` rules go with it, out of a product: given coordinates in an
-operand, they say where that element lands, and under which guard.
+element of which operand is there. `PUSH` rules go with it, out of a product: given coordinates in
+an operand, they say where that element lands, and under which guard.
 """
 
 from __future__ import annotations

@@ -151,7 +151,7 @@ def trace(fn: Callable[..., Any], args: Sequence[Any]) -> core.Jaxpr:
 
     def flat(*arrays: Any) -> list[Any]:
         fed = iter(arrays)
-        result = fn(*tree.unflatten(next(fed) if is_array(leaf) else leaf for leaf in leaves))
+        result = fn(*jax.tree.unflatten(tree, [next(fed) if is_array(x) else x for x in leaves]))
         return [leaf for leaf in jax.tree.leaves(result) if is_array(leaf)]
 
     return compat.trace(flat, [leaf for leaf in leaves if is_array(leaf)])

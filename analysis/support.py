@@ -78,7 +78,8 @@ def _is_local(op: Op) -> bool:
     """Whether each device can apply `op` to its own shards, as if they were whole arrays."""
     out, first = mesh_axes(op.output.aval), op.inputs[0] if op.inputs else op.output
     if op.name == "dot_general":
-        axes, over = products.axes(op), {}
+        axes = products.axes(op)
+        over: dict[object, object] = {}
         for roles, value in zip(
             (axes.lhs, axes.rhs, axes.result), (*op.inputs, op.output), strict=True
         ):

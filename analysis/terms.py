@@ -12,7 +12,7 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, dataclass_transform
+from typing import Any, cast, dataclass_transform
 
 _INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
@@ -22,7 +22,7 @@ _LOCK = threading.Lock()
 class _Interning(type):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclasses.dataclass(cast(type[Any], cls), frozen=True, eq=False, repr=False)
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
@@ -38,7 +38,8 @@ class Term(metaclass=_Interning):
 
     @functools.cached_property
     def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self.__match_args__)
+        names: tuple[str, ...] = self.__match_args__
+        return tuple(getattr(self, name) for name in names)
 
     @functools.cached_property
     def children(self) -> tuple[Term, ...]:

@@ -145,7 +145,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings = (size, options.backend, not options.no_flags, options.torch_mode, options.rounds)
     print(f"Running {len(rows)} rows at size {size}.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        found = _measure([Task(*row, *settings, scratch) for row in rows], options)
+        found = _measure(
+            [Task(section, name, *settings, scratch) for section, name in rows], options
+        )
     faulty = ["/".join(row) for row, record in found.items() if results.is_faulty(record)]
     print(f"Wrote {options.out}." + (f" Wrong or failed: {', '.join(faulty)}." if faulty else ""))
     if not options.no_report and (options.docs or size == "full"):

@@ -53,7 +53,7 @@ def fuse(
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if not jax.config.jax_disable_jit:
             return staging.call(jitted, (*owner, *args), kwargs)
         if strict:
             raise NotFusedError(

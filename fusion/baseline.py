@@ -7,16 +7,17 @@ import math
 from analysis import dtypes, pointers
 from analysis.gemm import GemmFusion
 from analysis.grow import Growth
+from analysis.index import Index
 from analysis.nodes import Accumulator, Apply, Load, Node, unwidened
 from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.device import Device
 
 
-def _is_matrix(fusion: GemmFusion, address: object, names: tuple[str, ...]) -> bool:
+def _is_matrix(fusion: GemmFusion, address: Index, names: tuple[str, ...]) -> bool:
     """Whether a map is one that a library's product takes: one stride along each axis."""
     extents = {**fusion.extents, "k": fusion.k}
-    found = [pointers.fragments(address, name, extents[name]) for name in names]  # type: ignore[arg-type]
+    found = [pointers.fragments(address, name, extents[name]) for name in names]
     return all(
         parts is not None and len(parts) < 2 and all(p.stride > 0 for p in parts) for parts in found
     )

@@ -135,7 +135,7 @@ ARITHMETIC: dict[str, Rule] = {
 APPROXIMATE: dict[str, Rule] = {
     "integer_pow": lambda x, y: x ** float(y),
     **{
-        name: _ignoring_params(fn)  # type: ignore[arg-type]
+        name: _ignoring_params(fn)
         for name, fn in {
             "div": np.divide,
             "pow": np.power,

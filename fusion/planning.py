@@ -178,7 +178,8 @@ def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice
         if chosen.config is None:
             best = min((c.seconds for c in candidates if c.config), default=_floor(whole, device))
             raise Refusal(
-                f"XLA is expected to be about as fast ({xla * 1e6:.1f} µs) as a kernel ({best * 1e6:.1f} µs)",
+                f"XLA is expected to be about as fast ({xla * 1e6:.1f} µs) "
+                f"as a kernel ({best * 1e6:.1f} µs)",
                 'measure it with fusion.autotune, or pass backend="mosaic" or "triton"',
             )
         with contextlib.suppress(Refusal):

@@ -99,9 +99,8 @@ class PlannedFusion(Fusion):
         for access in self.accesses:
             advance = self.advance(access)
             moves = f"; advance: {advance}" if advance else ""
-            lines.append(
-                f"  {access.role:<9} {_name(access.array, access.argument)}: {spell_strides(access)}{moves}"
-            )
+            name = _name(access.array, access.argument)
+            lines.append(f"  {access.role:<9} {name}: {spell_strides(access)}{moves}")
         return "\n".join(lines + [f"  outside   {stop}" for stop in self.stops])
 
 
@@ -142,7 +141,7 @@ def spell_strides(access: Access) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `fuse` does with each matrix product. `assumed` says that no GPU was there to plan for."""
+    """What `fuse` does with each matrix product. `assumed` says there was no GPU to plan for."""
 
     fusions: tuple[PlannedFusion, ...]
     declined: tuple[Reason, ...]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -95,9 +96,8 @@ def unbind(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]
     """An NNX module, or a method of one, as a function and its first argument."""
     if isinstance(fn, flax_graphs.node_types()):
         return type(fn).__call__, (fn,)
-    owner = getattr(fn, "__self__", None)
-    if isinstance(owner, flax_graphs.node_types()):
-        return fn.__func__, (owner,)  # type: ignore[attr-defined]
+    if inspect.ismethod(fn) and isinstance(fn.__self__, flax_graphs.node_types()):
+        return fn.__func__, (fn.__self__,)
     return fn, ()
 
 

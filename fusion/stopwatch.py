@@ -78,7 +78,7 @@ def _by_clock(call: Callable[[], Any]) -> Timing:
 
 
 def measure[K](calls: Mapping[K, Callable[[], Any]], rounds: int = 5) -> dict[K, Timing]:
-    """The median of `rounds` for each call. Calls take turns, as a GPU's clock drifts with its load.
+    """The median of `rounds` for each call. Calls take turns, as a GPU's clock drifts with load.
 
     On a GPU, a call's time is the sum of its kernels' times, and it starts with a cold L2.
     """

@@ -25,7 +25,7 @@ type Kernel = MosaicKernel | TritonKernel
 def build(
     fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False
 ) -> Kernel:
-    """The kernel, which is a function of the fusion's inputs. Raises `Refusal` if it cannot exist."""
+    """The kernel, a function of the fusion's inputs. Raises `Refusal` if it cannot exist."""
     if isinstance(config, MosaicConfig):
         return MosaicKernel(fusion, config, device, name, interpret)
     assert isinstance(config, TritonConfig)

@@ -76,7 +76,7 @@ def rounded(x: Node, dtype: DType) -> Node:
 
 
 def _half_layout(dtype: DType) -> tuple[int, float]:
-    """A minifloat's magnitude, shifted left by this much, is an f16 that is this factor too small."""
+    """A minifloat's magnitude, shifted left this far, is an f16 too small by this factor."""
     info = jnp.finfo(dtype)
     return 10 - info.nmant, float(info.smallest_normal) * 2**14
 

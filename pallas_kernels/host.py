@@ -1,4 +1,4 @@
-"""What both interpreters share: the math library in NumPy, and global memory that checks its use."""
+"""What both interpreters share: the math library in NumPy, and checked global memory."""
 
 from __future__ import annotations
 

@@ -203,7 +203,7 @@ class Outputs:
     def _partial(
         self, x: Node, address: Index, guard: Guard, factors: Sequence[tuple[int, int]]
     ) -> int:
-        """The buffer of a partial result. A maximum serves both `max` and the sum of exponentials."""
+        """The buffer of a partial result. One maximum serves both `max` and `exp_sum`."""
         if (x, address) not in self._partials:
             self._partials[x, address] = self._buffer((math.prod(n for n, _ in factors),), x.dtype)
             self._store(self._partials[x, address], address, x, guard)

@@ -53,9 +53,8 @@ class Tiler:
             guard &= self.valid[name]
         lo, hi = term.address.bounds
         if not guard.names & _BLOCK_LANES <= address.names:
-            guard = within(
-                address, 0, size
-            )  # A guard for each lane would load one element for each.
+            # A guard for each lane would load one element for each.
+            guard = within(address, 0, size)
         elif lo < 0 or hi >= size:
             guard &= within(address, 0, size)
         return Load(term.dtype, term.array, self.moved(term.address, address), guard)
@@ -100,7 +99,7 @@ class KLoop(Tiler):
         return substitute(tiled, {"step": ZERO}) + moved * unit
 
     def zero_tail(self, operand: Node) -> Node:
-        """A tiled operand, zero past the end of k. That follows the prologue: sigmoid(0) is not 0."""
+        """A tiled operand, zeroed past the end of k after its prologue: sigmoid(0) is not 0."""
         tail: Guard = self.valid["k"]
         if isinstance(operand, Load) and set(tail.conditions) <= set(operand.guard.conditions):
             return operand

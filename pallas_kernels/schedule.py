@@ -122,8 +122,8 @@ class Schedule:
         block_k, splits = self.config.block_k, self.config.split_k
         if self._k_range:
             start, stop = self._k_range
-            count = Read(Position(I32, stop - start + block_k - 1), 0, extent + block_k - 1)
-            return start, stop, ZERO, Index.of(count) // block_k
+            padded = Read(Position(I32, stop - start + block_k - 1), 0, extent + block_k - 1)
+            return start, stop, ZERO, Index.of(padded) // block_k
         steps = ceil_div(extent, block_k)
         first, last = ((self._split + n) * steps // splits for n in (0, 1))
         count = last - first

@@ -1,4 +1,4 @@
-"""The assembler must not use an accumulator before its wgmma has finished. See `compat.AWAIT_ALL`."""
+"""ptxas must not use an accumulator before its wgmma has finished. See `compat.AWAIT_ALL`."""
 
 import dataclasses
 import importlib.util

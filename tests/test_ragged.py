@@ -126,7 +126,10 @@ def test_batching(mode, dims):
         for i in range(3)
     ]
     entries = [
-        [x if dim is not None else shared for x, shared, dim in zip(e, entries[0], dims)]  # noqa: B905
+        [
+            x if dim is not None else shared
+            for x, shared, dim in zip(e, entries[0], dims, strict=True)
+        ]
         for e in entries
     ]
     args = [

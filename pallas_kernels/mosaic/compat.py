@@ -9,9 +9,13 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils  # Raw addresses are not in the package's exports.
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm, scf
 
 memref_pointer = utils.memref_ptr
+
+# jaxlib's type stubs describe the generated builders, which these two replace at run time.
+constant: Any = arith.constant
+ForOp: Any = scf.ForOp
 
 # ptxas 13.0 merges two conversions of accumulators into one, forgets that it must follow the wait
 # for the products, and schedules it earlier: results are then wrong now and then. A branch that it
@@ -25,7 +29,8 @@ AWAIT_ALL = (
 def read_only_ref() -> Any:
     """JAX 0.12 refuses a kernel that may write an input, and 0.11 has no way to say it does not."""
     has_flag = any(field.name == "write" for field in dataclasses.fields(plgpu.RefType))
-    return plgpu.RefType(**({"write": False} if has_flag else {}))  # type: ignore[arg-type]
+    flags: dict[str, Any] = {"write": False} if has_flag else {}
+    return plgpu.RefType(**flags)
 
 
 def _shared_pointer(address: Any) -> Any:

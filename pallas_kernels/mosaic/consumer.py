@@ -14,7 +14,7 @@ from pallas_kernels.mosaic.plan import STAGING
 def consume(ring: Ring, scope: Scope, first_output: int) -> None:
     """Computes half the rows of every tile of this block, or with ping-pong every other tile.
 
-    Then one consumer's epilogue runs under the other's main loop. The ring alone keeps them in turn.
+    Then one consumer's epilogue runs under the other's main loop. Only the ring orders them.
     """
     m, plan, fusion = ring.machine, ring.plan, ring.plan.fusion
     top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.rows

@@ -112,8 +112,8 @@ def work(plan: Plan) -> Work:
         size = count = 0.0
         for stretch in plan.stretches:
             share = stretch.k.loop.extent / plan.fusion.k
-            tiles = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
-            size += share * sum(t.rows * t.width for t in tiles) / (block * config.block_k)
+            layouts = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
+            size += share * sum(t.rows * t.width for t in layouts) / (block * config.block_k)
             types = [tile.dtype for tile in stretch.tiles]
             count += share * cost({getattr(p, name) for p in stretch.products}, types)
         sides[lane] = Side(size, count)

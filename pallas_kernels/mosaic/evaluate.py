@@ -49,8 +49,8 @@ class Scope:
 
     A narrow value is held in the low bits of a register. Besides coordinates, `names` may hold
     "stage" (the address of this step's tiles), "accumulator" (a function from a number to its
-    registers), "tiles", "fragments" and "unit" (their reader, and where to read) and "along" (the lane, and its extent,
-    of which a thread holds adjacent pairs).
+    registers), "tiles", "fragments" and "unit" (their reader, and where to read) and "along" (the
+    lane, and its extent, of which a thread holds adjacent pairs).
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class Scope:
         return None if guard is ALWAYS else self(guard)
 
     def words(self, load: Load, early: bool = False) -> Reg:
-        """The registers that a global load fills: pairs if the thread's two elements are one word."""
+        """The registers that a global load fills: pairs if a thread's two elements share a word."""
         return self._once(load, "words", lambda: self._load(load, early))
 
     def provide(self, load: Load, words: Reg) -> None:

@@ -1,9 +1,9 @@
 """Which elements of a 64-row block each thread holds, and how they are read from a tile.
 
 wgmma gives thread `t` of a warp rows `t // 4` and `t // 4 + 8` of the warp's 16, and two adjacent
-columns of every 8. Matrix loads move 16-bit elements. When a tile of narrower ones has its rows along
-k, a transposing load hands each thread 2 or 4 neighbouring rows at once. Nothing is shuffled to undo
-that: the rows are just numbered differently, for every load and store of the kernel.
+columns of every 8. Matrix loads move 16-bit elements. When a tile of narrower ones has its rows
+along k, a transposing load hands each thread 2 or 4 neighbouring rows at once. Nothing is shuffled
+to undo that: the rows are just numbered differently, for every load and store of the kernel.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class Reader:
         self._slice = functools.cache(self._load)
 
     def _load(self, number: int, block: int, first: int) -> Reg:
-        """One load's worth of a block: 32 values of k if they are narrow and transposed, else 16."""
+        """One load's worth of a block: 32 values of k if narrow and transposed, else 16."""
         tile, stage, top = self._tiles[number], self._stage, self._top
         m, layout, bits = stage.machine, tile.layout, dtypes.bits(tile.dtype)
         warp, lane = m.thread // 32, m.thread % 32

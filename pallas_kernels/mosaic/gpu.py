@@ -42,8 +42,8 @@ def _value(x: Any, bits: int = 32) -> Any:
     if isinstance(x, ir.Value):
         return x
     if isinstance(x, bool | np.bool_):
-        return arith.constant(_int(1), int(x))
-    return arith.constant(_int(bits), (int(x) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
+        return compat.constant(_int(1), int(x))
+    return compat.constant(_int(bits), (int(x) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
 
 
 def _ptx(code: str, *args: Any, results: int = 0, pure: bool = False, tied: int = 0) -> list[Any]:
@@ -140,7 +140,7 @@ class Gpu(Machine):
     def loop(
         self, count: Reg, carry: Sequence[Reg], body: Callable[[Reg, list[Reg]], Sequence[Reg]]
     ) -> list[Reg]:
-        loop = scf.ForOp(_value(0), *self._flat([count]), _value(1), self._flat(carry))
+        loop = compat.ForOp(_value(0), *self._flat([count]), _value(1), self._flat(carry))
         loop.attributes["llvm.loop_annotation"] = compat.no_unrolling()
         with ir.InsertionPoint(loop.body):
             new = body(
@@ -210,7 +210,8 @@ class Gpu(Machine):
         self._access(f"{'@$0 ' if mask else ''}prefetch.global.L2 [@];", memory, at, mask)
 
     def load_matrices(self, at: Reg, transposed: bool) -> list[Reg]:
-        code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{{_places(0, 4)}}}, [$4];"
+        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+        code = f"{name} {{{_places(0, 4)}}}, [$4];"
         return self._each(functools.partial(_ptx, code, results=4), 4, at)
 
     def store_matrices(self, at: Reg, words: Sequence[Reg]) -> None:

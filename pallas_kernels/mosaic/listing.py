@@ -109,7 +109,7 @@ def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
 def _operand(name: str, operand: Operand, stretch: Stretch, spell: _Speller) -> list[str]:
     kind = f"{name} ({_type(operand.dtype)}"
     if operand.node is None:
-        number = [tile.layout for tile in stretch.tiles].index(operand.layout)  # type: ignore[arg-type]
+        number = [tile.layout == operand.layout for tile in stretch.tiles].index(True)
         return [f"{kind}, direct{', transposed' * operand.transposed}) = tile{number}"]
     route = "in registers" if operand.route is Route.REGISTERS else "staged in shared memory"
     return spell.statement(f"{kind}, {route}) = {spell(operand.node)}")

@@ -31,7 +31,7 @@ def static(values: Any, axis: int = 0) -> np.ndarray:
 class Reg:
     """32-bit registers, or predicates, of one thread: `data + offset`.
 
-    `data` has three axes of registers, which broadcast, and a last axis that belongs to the machine.
+    `data` has three axes of registers, which broadcast, and a last axis that is the machine's.
     In a fragment of a matrix they are: groups of 8 columns, the thread's 2 rows, its 2 columns.
     `offset` is kept apart so that addresses share a register and differ in an immediate.
     """
@@ -220,9 +220,10 @@ class Machine(abc.ABC):
         barrier: Reg,
         both: bool,
     ) -> None:
-        """TMA: a box of the matrix that is argument `view`, swizzled unless it is one row, with zeros outside.
+        """TMA: a box of the matrix that is argument `view`, with zeros outside the matrix.
 
-        With `both`, each block of the cluster fetches half of the box for the two of them.
+        It is swizzled unless it is one row. With `both`, each block of the cluster fetches half of
+        the box for the two of them.
         """
 
     @abc.abstractmethod

@@ -36,7 +36,7 @@ class MainLoop:
         self._lookahead = 2 if self._width == 16 else 1
         self._fragments = find([operand.node for operand in stretch.operands], Fragment)
         along = {"along": ("lane", config.block_k)}
-        self._units = [
+        self._units: list[dict[str, Any]] = [
             {"i": row, "lane": lane, "unit": (block, first, self._width), **along}
             for first in range(0, config.block_k, self._width)
             for lane in [fragments.columns(m, first, self._width)]

@@ -33,7 +33,7 @@ class Ring:
         return self.machine.shared + (slot + self.number * self.plan.stages) * self.plan.stage
 
     def _barrier(self, slot: Reg, bank: Reg) -> Reg:
-        """Banks 0 and 1 hold each ring's `empty` barriers, and 2 and 3 each consumer's `full` ones."""
+        """Banks 0 and 1 hold each ring's `empty` barriers; 2 and 3, each consumer's `full`."""
         return self.machine.shared + (slot + bank * self.plan.stages) * 8 + self.plan.barriers
 
     def empty(self, slot: Reg) -> Reg:

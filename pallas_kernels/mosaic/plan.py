@@ -272,7 +272,7 @@ class Plan:
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
 
     def claim_rows(self, order: int) -> bool:
-        """Whether rows can be dealt to threads as a matrix load of `order`-bit elements deals them."""
+        """Whether rows can go to threads as a matrix load of `order`-bit elements deals them."""
         self.row_order = self.row_order or order
         return self.row_order == order
 

@@ -27,8 +27,8 @@ def _halves(x: np.ndarray, dtype: DType) -> list[np.ndarray]:
 
 
 def _pair(low: np.ndarray, high: np.ndarray, dtype: DType) -> np.ndarray:
-    low, high = (x.astype(dtype).view(U16).astype(U32) for x in (low, high))
-    return low | high << 16
+    first, second = (x.astype(dtype).view(U16).astype(U32) for x in (low, high))
+    return first | second << 16
 
 
 def _paired(fn: Function, dtype: DType) -> Function:

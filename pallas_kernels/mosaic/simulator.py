@@ -275,8 +275,11 @@ def run(
     shared_memory: int,
     buffers: Sequence[host.Buffer],
 ) -> None:
-    """Runs a grid of `clusters`, each of `shape` blocks by warpgroups, one cluster after another."""
-    for number in range(clusters):
+    """Runs a grid of `clusters` one after another, each of `shape` blocks by warpgroups."""
+
+    def run_cluster(number: int) -> None:
         cluster = Cluster(*shape, shared_memory)
-        machine = functools.partial(Simulator, cluster, number, buffers=buffers)
-        cluster.run(lambda thread, machine=machine: program(machine(thread)))  # type: ignore[misc]
+        cluster.run(lambda thread: program(Simulator(cluster, number, thread, buffers=buffers)))
+
+    for number in range(clusters):
+        run_cluster(number)

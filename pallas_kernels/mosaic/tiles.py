@@ -186,7 +186,7 @@ def find_tile(
 def _vector(
     load: Load, address: Index, lane: str, extent: int, loop: KLoop, offset: int
 ) -> Tile | None:
-    """A row of scales that changes along k. In the ring, no step waits for it, or keeps it in registers."""
+    """A row of scales that changes along k. In the ring, it costs a step no wait or register."""
     size, itemsize = loop.fusion.inputs[load.array].size, load.dtype.itemsize
     corner, (lo, hi) = address - coordinate(lane, extent), load.address.bounds
     aligned = math.gcd(corner.alignment, size, extent) * itemsize % 16 == 0

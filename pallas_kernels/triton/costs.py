@@ -13,7 +13,7 @@ from analysis import dtypes
 from analysis.dtypes import F32
 from analysis.gemm import GemmFusion
 from analysis.index import Read, coordinate, substitute
-from analysis.nodes import Load
+from analysis.nodes import Load, Node
 from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.config import TritonConfig
@@ -86,7 +86,7 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
 
 
 def _stage_bytes(fusion: GemmFusion, config: TritonConfig) -> int:
-    """At least what Triton keeps in shared memory for a step: each load, and each computed operand."""
+    """At least what Triton keeps in shared memory for a step: each load and computed operand."""
     total = 0
     for loop in fusion.loops:
         size = 0
@@ -112,9 +112,9 @@ def work(fusion: GemmFusion) -> Work:
         name: coordinate(lane, 2**20) for name, lane in (("m", "i"), ("n", "j"), ("k", "lane"))
     }
 
-    def count(nodes: tuple[object, ...]) -> float:
+    def count(nodes: tuple[Node, ...]) -> float:
         numerics = Numerics(nodes, native_fp8=True)
-        return instructions(substitute(tuple(numerics.in_memory(x) for x in nodes), lanes))  # type: ignore[arg-type]
+        return instructions(substitute(tuple(numerics.in_memory(x) for x in nodes), lanes))
 
     sides = []
     for side, axis in (("lhs", "m"), ("rhs", "n")):

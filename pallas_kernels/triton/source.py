@@ -115,7 +115,7 @@ class Source:
         return self(guard) if guard.names else "tl.full([], False, tl.int1)"
 
     def pointer(self, base: str, address: Index, spread: frozenset[str]) -> str:
-        """`base + address`, the part that all lanes share first, over at least the lanes `spread`."""
+        """`base + address`, the part that lanes share first, over at least the lanes `spread`."""
         lanes = address.part(*_LANES)
         parts = [self(part) for part in (address - lanes, lanes) if part.terms or part.offset]
         unmasked = sorted(spread & _LANES - address.names)
@@ -132,7 +132,7 @@ class Source:
         return " + ".join(parts)
 
     def _at_least_zero(self, condition: Index) -> str:
-        """As `lanes < bound` or `lanes >= bound`, the forms in which Triton sees a vector's mask."""
+        """As `lanes < bound` or `lanes >= bound`, the forms Triton sees as a vector's mask."""
         lanes = condition.part(*_LANES)
         if lanes.terms and lanes.terms[0][1] < 0:
             return f"({self(-lanes)} < {self(condition - lanes + 1)})"
