@@ -72,6 +72,23 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
     return dataclasses.replace(fusion, loops=loops, results=results, **extents)
 
 
+def widen_fp8(fusion: GemmFusion) -> GemmFusion:
+    """Multiplies 8-bit floats as f16, which holds them, where a result has bits to show the loss.
+
+    Their own tensor cores add with about 14 bits, which a 16-bit result cannot tell from f32.
+    """
+    arrays = [result.array for result in fusion.results]
+    hidden = all(dtypes.is_float(a.dtype) and dtypes.bits(a.dtype) <= 16 for a in arrays)
+    if fusion.operand_type not in dtypes.FP8 or hidden:
+        return fusion
+
+    def widened(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(convert(node, dtypes.F16) for node in nodes)
+
+    loops = tuple(Loop(loop.extent, widened(loop.lhs), widened(loop.rhs)) for loop in fusion.loops)
+    return dataclasses.replace(fusion, loops=loops)
+
+
 def split_loop(loop: Loop) -> tuple[Loop, ...]:
     """Cuts k where a concatenation or a pad changes piece, so that no stretch has to choose."""
     cuts = {0, loop.extent}

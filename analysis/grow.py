@@ -241,7 +241,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         return sum(not is_fusible_by_xla(u) and u not in site.products for u in value.users) + 1
 
     return Growth(
-        algebra.regroup_batch(fusion),
+        algebra.widen_fp8(algebra.regroup_batch(fusion)),
         parts,
         inputs,
         tuple(grower.number[value] for value in outputs),

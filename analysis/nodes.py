@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 from typing import Any
 
 from analysis.dtypes import BOOL, DType, holds, is_float
@@ -27,6 +28,9 @@ class Node(Term):
         return Apply(self.dtype if dtype is None else dtype, op, args, ())
 
     def compare(self, op: str, other: Operand) -> Node:
+        other = other if isinstance(other, Node) else constant(other, self.dtype)
+        if isinstance(self, Constant) and isinstance(other, Constant):
+            return constant(getattr(operator, op)(self.value, other.value), BOOL)
         return self.apply(op, other, dtype=BOOL)
 
     def __add__(self, other: Operand) -> Node:

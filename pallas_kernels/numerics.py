@@ -165,7 +165,10 @@ class Numerics:
             register = self._lower(x)
             return _Register(cast(register.node, target), register.exact or dtype == F32)
         if dtypes.is_float(dtype):
-            return _Register(formats.rounded(cast(self.exact(x), F32), dtype))
+            wide = cast(self.exact(x), F32)
+            if dtype != F32 and not dtypes.holds(F32, source):
+                wide += 0.0  # XLA rounds twice here, and Triton would make one cast of the two.
+            return _Register(formats.rounded(wide, dtype))
         if dtypes.is_float(source):
             return _Register(formats.saturated(self.exact(x), dtype))
         return _Register(formats.wrap(self.wide(x), dtype))

@@ -168,13 +168,20 @@ def test_a_scale_holds_still_and_then_jumps():
 def test_narrow_operands_meet_on_their_own_tensor_cores(backend, lhs, rhs):
     def fn(x, w, rows, columns):
         sums = jnp.dot(x, w.T, preferred_element_type=jnp.int32 if lhs == "s8" else F32)
-        return sums * rows[:, None] * columns
+        return (sums * rows[:, None] * columns).astype(BF16)
 
-    # Small whole numbers, as Hopper sums fp8 products in fewer bits than f32 has.
-    small = "" if lhs == "s8" else "~4"
-    specs = f"{lhs}[70,272]{small} {rhs}[72,272]{small} f32[70] f32[72]"
+    specs = f"{lhs}[70,272] {rhs}[72,272] f32[70] f32[72]"
     (loop,) = check(fn, specs, backend=backend, absorbs="mul").kernel.gemm.loops
     assert [dtypes.NAMES[side[0].dtype] for side in (loop.lhs, loop.rhs)] == [lhs, rhs]
+
+
+@on_each_backend
+def test_an_f32_result_of_fp8_operands_is_summed_in_f32(backend):
+    def fn(x, w):
+        return jnp.dot(x, w.T, preferred_element_type=F32)
+
+    gemm = check(fn, "f8e5m2[70,272] f8e4m3fn[72,272]", backend=backend).kernel.gemm
+    assert gemm.operand_type == dtypes.F16
 
 
 @on_each_backend

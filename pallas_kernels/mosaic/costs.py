@@ -157,7 +157,7 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     stages = min(
         (device.shared_memory - 20000) // max((left + right) * config.rings, 1), config.stages
     )
-    if stages <= config.rings or (config.rings > 1 and work.copies):
+    if stages <= config.rings or (config.rings > 1 and (work.copies or columns > 128)):
         return float("inf")
     if m * columns // sharing > 128 * 128 and (
         work.copies or work.lhs.instructions or work.crowded

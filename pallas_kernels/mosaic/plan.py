@@ -236,6 +236,8 @@ class Plan:
         registers = self.rows * config.block_n * fusion.products // 128
         if registers * (1 + self.promotes + (fusion.r > 1)) > _MAX_ACCUMULATOR_REGISTERS:
             raise Refusal(f"the accumulators of a {config} tile do not fit in registers")
+        if config.rings > 1 and config.block_n * fusion.products > 128:
+            raise Refusal("four warpgroups start with too few registers for so wide a product")
         self.schedule = Schedule(fusion, config, config.cluster)
         self.row_order: int | None = None
         self.stretches = [Stretch(self, loop) for loop in fusion.loops]

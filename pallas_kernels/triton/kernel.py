@@ -116,7 +116,7 @@ class TritonKernel:
         )
         moving = {"step", *(pointer.name for pointer in loop.pointers.values())}
         for term in walk((lhs, rhs)):
-            if isinstance(term, Load) and term.names.isdisjoint(moving):
+            if isinstance(term, Load) and term.names.isdisjoint({*moving, "lane", "lane_t"}):
                 code(term)  # Triton hoists arithmetic out of a loop, but not loads.
         for travelled, pointer in loop.pointers.items():
             width = 64 if needs_64_bits(travelled) else 32
