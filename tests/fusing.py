@@ -8,20 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import fusion
+from tests.harness import ON_GPU, assert_same
 
-INTERPRET = jax.default_backend() != "gpu"
-fuse = functools.partial(fusion.fuse, backend="triton", interpret=INTERPRET, strict=True)
+fuse = functools.partial(fusion.fuse, backend="triton", interpret=not ON_GPU, strict=True)
 
 
 def integers(*shape, seed=0, dtype=jnp.float32):
     """Values so small that sums of their products are exact, in any order and in TF32."""
     return jnp.asarray(np.random.default_rng([seed, *shape]).integers(-1, 2, shape), dtype)
-
-
-def assert_same(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_array_equal(x, y, strict=True)
 
 
 def kernels(lowered):

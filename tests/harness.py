@@ -87,10 +87,14 @@ def assert_right(fn, args, result, reference=None):
 
 
 def assert_same(got, want):
-    """Equal in type and at every element, where NaN equals NaN."""
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+    """Equal in structure, in type and at every element, where NaN equals NaN."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = map(np.asarray, pair)
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_array_equal(*(np.asarray(x).astype(np.float64) for x in (a, b)))
+        if a.dtype in dtypes.NAMES:  # NumPy does not see the NaNs of types that are not its own.
+            a, b = a.astype(np.float64), b.astype(np.float64)
+        np.testing.assert_array_equal(a, b)
 
 
 def assert_plan(report, backend, *, kernels=1, absorbs="", outside="", reads=None):

@@ -15,7 +15,8 @@ import fusion
 from pallas_kernels import backends
 from pallas_kernels.triton import launch
 from tests import h100
-from tests.fusing import assert_same, check, fuse, integers, kernels
+from tests.fusing import check, fuse, integers, kernels
+from tests.harness import assert_same
 
 X, W = integers(8, 16), integers(16, 16)
 

@@ -17,7 +17,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import fusion
 from tests import h100
-from tests.fusing import assert_same, integers, kernels
+from tests.fusing import integers, kernels
+from tests.harness import assert_same
 
 fuse = functools.partial(fusion.fuse, backend="triton", interpret=True, strict=True)
 X, W, V = integers(16, 32), integers(32, 64), integers(64, 32)

@@ -1,6 +1,5 @@
 """The example models, fused, against themselves under plain `jax.jit`."""
 
-import functools
 import io
 import json
 
@@ -13,10 +12,11 @@ from safetensors.numpy import save_file
 import fusion
 from benchmarks.models import MODELS
 from examples import equinox_mixer, expert_parallel, flax_transformer, llama, moe, tensor_parallel
+from tests.fusing import fuse
+from tests.harness import ON_GPU
 
-INTERPRET = jax.default_backend() != "gpu"
+INTERPRET = not ON_GPU
 FLAGS = ["--backend=triton", "--strict"] + ["--interpret"] * INTERPRET
-fuse = functools.partial(fusion.fuse, backend="triton", interpret=INTERPRET, strict=True)
 
 
 @pytest.fixture(autouse=True, scope="module")

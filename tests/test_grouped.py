@@ -188,7 +188,7 @@ def test_gradients_of_a_ragged_value(backend):
         loop_over_rows(cotangent, w.swapaxes(1, 2), EXTENTS),
         loop_over_contraction(x, cotangent, EXTENTS),
     )
-    harness.assert_same(result, [gradient.astype(x.dtype) for gradient in want])
+    harness.assert_same(result, tuple(gradient.astype(x.dtype) for gradient in want))
 
 
 @on_each_backend

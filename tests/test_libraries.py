@@ -14,7 +14,8 @@ from flax import linen, nnx
 
 import analysis
 import fusion
-from tests.fusing import assert_same, fuse, integers
+from tests.fusing import fuse, integers
+from tests.harness import assert_same
 
 X = integers(8, 16)
 KEY = jax.random.key(0)

@@ -13,7 +13,8 @@ import pytest
 from jax import export, lax
 
 import fusion
-from tests.fusing import assert_same, check, fuse, integers, kernels
+from tests.fusing import check, fuse, integers, kernels
+from tests.harness import assert_same
 
 X, W = integers(8, 16), integers(16, 16)
 

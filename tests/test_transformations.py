@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 import fusion
 from benchmarks.workloads import WORKLOADS
 from tests import h100
-from tests.fusing import assert_same, check, fuse, integers, kernels
+from tests.fusing import check, fuse, integers, kernels
+from tests.harness import assert_same
 
 X, W, STACK = integers(8, 16), integers(16, 16), integers(3, 16, 16)
 POLICIES = jax.checkpoint_policies
