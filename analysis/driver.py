@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from analysis import products, support
+from analysis import products, reductions, support
 from analysis.graph import Graph, Op, Value, release
 from analysis.grow import Growth, grow
 from analysis.reasons import Reason, Refusal
@@ -57,6 +57,10 @@ def _stops(site: Site, growth: Growth) -> tuple[tuple[Op, Refusal], ...]:
     after = [user for i in growth.outputs for user in site.values[i].users]
     cheaper = Refusal("it is expected to be faster outside this kernel")
     far = Refusal("it runs much later, or after an effect or a sum over devices")
+    reduced = (op.output for op in absorbed if op.name in reductions.KINDS)
+    known |= {
+        user: Refusal("it needs the whole product first") for v in reduced for user in v.users
+    }
     return tuple(
         (op, known.get(op, cheaper if op in site.ops else far))
         for op in dict.fromkeys([*before, *after])

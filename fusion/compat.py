@@ -91,3 +91,11 @@ def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any
 def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:
     """The constants, carry and stacks of a `scan`, which a private tree type tells apart."""
     return [list(part) for part in params["ft_in"].update(operands).unpack()]
+
+
+def widen_short_int8(x: jax.Array, length: int) -> jax.Array:
+    """An operand of a product over `length`, in a type that XLA multiplies correctly.
+
+    On an H100 with JAX 0.11.2, `s8[4,3] @ s8[3,2]` into int32 comes out twice too large.
+    """
+    return x.astype("int32") if x.dtype == "int8" and length < 32 else x

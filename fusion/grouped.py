@@ -25,7 +25,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from analysis.compat import vary_alike
 from analysis.extents import MAX_ROWS
-from fusion.compat import canonicalize_precision
+from fusion.compat import canonicalize_precision, widen_short_int8
 
 type Mode = Literal["rows", "rows_transposed", "contraction"]
 
@@ -108,6 +108,7 @@ def grouped_dot_reference(
     def dot(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
         # None was resolved when the primitive was bound, and must not be resolved again.
         resolved = lax.Precision.DEFAULT if precision is None else precision
+        a, b = (widen_short_int8(x, a.shape[a_axis]) for x in (a, b))
         return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), resolved, sum_dtype)
 
     def over_tiles(group: jax.Array, step: Any, initial: jax.Array) -> jax.Array:

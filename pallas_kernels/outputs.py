@@ -20,7 +20,7 @@ from analysis import dtypes, reductions
 from analysis.dtypes import F32, I32, DType
 from analysis.elementwise import quick_exp
 from analysis.gemm import Array, GemmFusion, Result
-from analysis.guard import ALWAYS, Guard, where
+from analysis.guard import ALWAYS, NEVER, Guard, where
 from analysis.index import ZERO, Index, coordinate, flatten, substitute
 from analysis.nodes import Accumulator, Apply, Node, Position, constant, holding, select
 from analysis.reasons import Refusal
@@ -115,6 +115,19 @@ class Outputs:
                 self._reduced(result, untiled) if result.reduction else self._plain(result)
                 for result, untiled in zip(results, fusion.results, strict=True)
             ]
+
+    @functools.cached_property
+    def branches(self) -> dict[Guard, list[Store]]:
+        """The stores, under the part of their guards that is the same for a whole tile.
+
+        A piece of the product that lies outside a tile is then not even computed.
+        """
+        found: dict[Guard, list[Store]] = {}
+        for store in (store for store in self.stores if store.guard is not NEVER):
+            uniform = Guard(tuple(c for c in store.guard.conditions if not lanes_of(c)))
+            masked = Guard(tuple(c for c in store.guard.conditions if lanes_of(c)))
+            found.setdefault(uniform, []).append(dataclasses.replace(store, guard=masked))
+        return found
 
     def finish(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """The fusion's results, from the kernel's outputs."""

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from analysis import dtypes
 from analysis.dtypes import DType
 from analysis.gemm import GemmFusion
+from analysis.guard import ALWAYS
 from analysis.nodes import Load
 from analysis.terms import find
 from pallas_kernels import timing
@@ -20,7 +21,8 @@ from pallas_kernels.device import Device
 from pallas_kernels.mosaic.epilogue import has_lines
 from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route
 from pallas_kernels.mosaic.repack import unaligned_inputs
-from pallas_kernels.outputs import Reduce
+from pallas_kernels.mosaic.tiles import contiguous
+from pallas_kernels.outputs import Reduce, Store
 from pallas_kernels.program import lanes_of, oriented
 from pallas_kernels.schedule import ceil_div
 from pallas_kernels.work import Side, Work, instructions
@@ -30,12 +32,12 @@ _GATHER = 14  # Instructions' worth of time for an element of an operand from gl
 
 
 FIT = {
-    "clock": 0.847, "bandwidth": 0.915, "start": 1.74, "cluster_start": 2.21, "step": 41.3,
-    "narrowest": 61.9, "unit": 65.0, "issue": 1.25, "throughput": 1.15, "blocked16": 1.17,
-    "blocked32": 1.33, "blocked64": 1.32, "serial": 353.0, "serial_issue": 7.18, "tma_rate": 59.4,
-    "copy_rate": 42.7, "multicast": 0.357, "latency": 2330.0, "chase": 750.0, "tile": 655.0,
-    "epilogue": 2.97, "shared_epilogue": 1.02, "scattered": 31.0, "store_rate": 17.9,
-    "memory_rate": 48.3, "together": 1.08, "interference": 0.0535,
+    "clock": 0.886, "bandwidth": 0.943, "start": 1.73, "cluster_start": 2.59, "step": 25.5,
+    "narrowest": 27.6, "unit": 30.6, "issue": 1.96, "throughput": 1.15, "blocked16": 0.686,
+    "blocked32": 0.785, "blocked64": 1.03, "serial": 324.0, "serial_issue": 6.88, "tma_rate": 50.4,
+    "copy_rate": 41.6, "multicast": 0.324, "latency": 2070.0, "chase": 750.0, "tile": 788.0,
+    "epilogue": 2.45, "shared_epilogue": 1.06, "scattered": 27.3, "store_rate": 56.5,
+    "memory_rate": 50.9, "together": 1.16, "interference": 0.064,
 }  # fmt: skip
 
 
@@ -97,6 +99,22 @@ def _widening(dtype: DType) -> float:
     return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
 
 
+def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float]:
+    """For each element of a tile: instructions, and accesses that are not in whole lines."""
+    values = [store.value for store in stores]
+    count = instructions(values)
+    scattered = sum(len(lanes_of(load)) > 1 for load in find(values, Load)) / 3
+    for store in stores:
+        lanes = lanes_of(store.address)
+        if len(lanes) > 1:
+            count += 1.5
+            aligned = contiguous(store.address, store.guard, "j", plan.config.block_n, 4)
+            scattered += 1 if not has_lines(plan, store) else 0 if aligned else 0.5
+        elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
+            scattered += 0.6  # Rows are spread over threads, which must exchange them.
+    return count, scattered
+
+
 def work(plan: Plan) -> Work:
     config, sides = plan.config, {}
 
@@ -118,16 +136,14 @@ def work(plan: Plan) -> Work:
             count += share * cost({getattr(p, name) for p in stretch.products}, types)
         sides[lane] = Side(size, count)
     stores = plan.outputs.stores
-    epilogue = instructions(([store.value for store in stores], plan.outputs.summed))
-    scattered = sum(len(lanes_of(x)) > 1 for x in find([store.value for store in stores], Load)) / 2
-    for store in stores:
-        if len(lanes_of(store.address)) > 1:
-            epilogue += 1.5
-            scattered += not has_lines(plan, store)
-        elif "i" not in lanes_of(store.address) or "i" in {
-            x.lane for x in find(store.value, Reduce)
-        }:
-            scattered += 0.6  # Rows are spread over threads, which must exchange them.
+    # Of the branches that hold pieces of the product, a tile usually takes one.
+    branches = plan.outputs.branches
+    shares = [1 if guard is ALWAYS else 1 / len(branches.keys() - {ALWAYS}) for guard in branches]
+    costs = [_epilogue(plan, branch) for branch in branches.values()]
+    epilogue, scattered = (
+        sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in (0, 1)
+    )
+    epilogue += instructions(plan.outputs.summed)
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
     chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
     passes = sum(product.count for product in plan.stretches[0].products) / plan.fusion.products

@@ -7,18 +7,20 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from analysis.guard import ALWAYS, NEVER, Guard
+from analysis.guard import ALWAYS
 from analysis.index import Index, coordinate, substitute
+from analysis.nodes import Load
 from analysis.terms import find
 from pallas_kernels.mosaic import fragments
 from pallas_kernels.mosaic.evaluate import Scope
-from pallas_kernels.mosaic.machine import Machine, Memory, Reg, static
+from pallas_kernels.mosaic.machine import Machine, Memory, Reg, join, static
 from pallas_kernels.mosaic.plan import Plan, global_loads
 from pallas_kernels.mosaic.tiles import Layout, contiguous
 from pallas_kernels.outputs import Reduce, Store
 from pallas_kernels.program import lanes_of
 
 _LINE = 128  # Bytes.
+_STAGED = Layout(0, 16, _LINE)
 _EARLY_REGISTERS = 32
 
 
@@ -44,6 +46,7 @@ class Epilogue:
     ) -> None:
         self._plan, self._top, self._staging, self._first_output = plan, top, staging, first_output
         columns = plan.config.block_n
+        self._has_room = plan.rows * columns * plan.fusion.products <= 128 * 128
         whole = any(node.lane == "j" for node in find(plan.outputs.stores, Reduce))
         self._width = columns if whole or columns % 64 else 64
         panels = [
@@ -61,9 +64,7 @@ class Epilogue:
         Rows and columns go to registers while there is room, and whole tiles to L2.
         """
         m, plan = scope.machine, self._plan
-        budget = _EARLY_REGISTERS * (
-            plan.rows * plan.config.block_n * plan.fusion.products <= 128 * 128
-        )
+        budget = _EARLY_REGISTERS * self._has_room
         for load in global_loads([store.value for store in plan.outputs.stores]):
             lanes, size = lanes_of(load), load.dtype.itemsize
             if (
@@ -102,16 +103,7 @@ class Epilogue:
         return parts
 
     def store(self, scope: Scope, totals: Sequence[Reg]) -> None:
-        # A piece of the product that lies outside this tile is not even computed.
-        groups: dict[Guard, list[Store]] = {}
-        for store in self._plan.outputs.stores:
-            if store.guard is not NEVER:
-                uniform = Guard(tuple(c for c in store.guard.conditions if not lanes_of(c)))
-                masked = Guard(tuple(c for c in store.guard.conditions if lanes_of(c)))
-                groups.setdefault(uniform, []).append(
-                    Store(store.buffer, store.address, store.value, masked)
-                )
-        for guard, stores in groups.items():
+        for guard, stores in self._plan.outputs.branches.items():
             work = functools.partial(self._store_all, scope, totals, stores)
             if guard is ALWAYS:
                 work()
@@ -120,7 +112,30 @@ class Epilogue:
 
     def _store_all(self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store]) -> None:
         scope = scope.nested()
-        for block, first, names in self._scopes(scope, totals):
+        m, panels = scope.machine, self._scopes(scope, totals)
+        loads = [x for x in global_loads([s.value for s in stores]) if self._comes_in_lines(x)]
+        row, column = m.thread % 32 // 8 + static(range(0, 16, 4)), m.thread % 8 * 8
+
+        @functools.cache
+        def lines(number: int) -> list[list[Reg]]:
+            block, first, _ = panels[number]
+            at = self._on_lines(scope, block, row, column + first)
+            return [
+                m.load(Memory(x.array, 2), at(x.address), 16, at.mask(x.guard), True) for x in loads
+            ]
+
+        for number, (block, first, names) in enumerate(panels):
+            current = lines(number)
+            if (
+                len(loads) <= 2 and self._has_room
+            ):  # Then the next panel's are already on their way.
+                lines(min(number + 1, len(panels) - 1))
+            for load, words in zip(loads, current, strict=True):
+                m.synchronise("warp")
+                m.store(None, _STAGED.address(self._staging, row, column * 2), 16, words)
+                m.synchronise("warp")
+                pairs = join(m.load_matrices(self._matrix_rows(m), False), 1)
+                scope.bind(**names).provide(load, pairs.reshaped(8, 2, 1))
             for store in stores:
                 memory = Memory(self._first_output + store.buffer, store.value.dtype.itemsize)
                 panel = scope.bind(**names)
@@ -130,11 +145,29 @@ class Epilogue:
                     at, mask = panel(store.address), panel.mask(store.guard)
                     scope.machine.store(memory, at, memory.itemsize, [panel(store.value)], mask)
 
+    def _comes_in_lines(self, load: Load) -> bool:
+        """Whether a panel of a load is read as whole lines, by the reverse of a store's way."""
+        plain = self._width == 64 and self._plan.row_order == 16 and load.dtype.itemsize == 2
+        extent = self._plan.config.block_n
+        is_tile = len(lanes_of(load)) == 2 and "accumulator" not in load.names
+        return plain and is_tile and contiguous(load.address, load.guard, "j", extent, 8)
+
+    def _on_lines(self, scope: Scope, block: int, row: Reg, column: Reg) -> Scope:
+        """A scope in which the thread is at `row` of its warp's 16, and at `column` of the tile."""
+        i = self._top + scope.machine.thread // 32 * 16 + row + 64 * block
+        return scope.bind(i=i, j=column, along=("", 0))
+
+    def _matrix_rows(self, m: Machine) -> Reg:
+        lane = m.thread % 32
+        return _STAGED.address(
+            self._staging, lane % 16, lane // 16 * 16 + static(range(0, _LINE, 32))
+        )
+
     def _store_lines(
         self, scope: Scope, store: Store, memory: Memory, block: int, first: int
     ) -> None:
         """Passes each warp's 16 rows through shared memory, so that neighbours store neighbours."""
-        m, size, layout = scope.machine, memory.itemsize, Layout(0, 16, _LINE)
+        m, size, layout = scope.machine, memory.itemsize, _STAGED
         columns, lane = _LINE // size, m.thread % 32
         extent = self._plan.config.block_n
         count = next(
@@ -151,9 +184,7 @@ class Epilogue:
             line = value.take(0, start // 8, columns // 8)
             m.synchronise("warp")
             if size == 2:
-                at = layout.address(
-                    self._staging, lane % 16, lane // 16 * 16 + static(range(0, _LINE, 32))
-                )
+                at = self._matrix_rows(m)
                 m.store_matrices(at, [line.reshaped(4, 4, 1).take(1, i) for i in range(4)])
             else:
                 own = (
@@ -165,6 +196,5 @@ class Epilogue:
                 )
             m.synchronise("warp")
             words = m.load(None, layout.address(self._staging, row, column * size), count * size)
-            i = self._top + m.thread // 32 * 16 + row + 64 * block
-            lines = scope.bind(i=i, j=column + (first + start), along=("", 0))
+            lines = self._on_lines(scope, block, row, column + (first + start))
             m.store(memory, lines(store.address), count * size, words, lines.mask(store.guard))

@@ -38,10 +38,10 @@ _THIN = (
 
 
 FIT = {
-    "clock": 0.523, "bandwidth": 0.813, "start": 1.64, "exact": 20.0, "mma": 2.77,
-    "issue": 4.42, "hidden": 0.788, "load_rate": 34.1, "wait": 818.0, "computed_wait": 1620.0,
-    "exposed": 0.814, "step": 97.1, "epilogue": 4.74, "store_rate": 65.7, "tile": 480.0,
-    "sharing": 0.435,
+    "clock": 0.436, "bandwidth": 0.794, "start": 1.23, "exact": 20.0, "mma": 3.76,
+    "issue": 6.19, "hidden": 0.737, "load_rate": 24.1, "wait": 869.0, "computed_wait": 1890.0,
+    "exposed": 0.732, "step": 75.0, "epilogue": 4.77, "store_rate": 15.4, "tile": 2000.0,
+    "sharing": 0.449,
 }  # fmt: skip
 
 

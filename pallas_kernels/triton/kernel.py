@@ -12,7 +12,7 @@ from analysis import dtypes
 from analysis.dtypes import F32, FP8
 from analysis.elementwise import bitcast
 from analysis.gemm import GemmFusion
-from analysis.guard import ALWAYS, NEVER, Guard
+from analysis.guard import ALWAYS
 from analysis.index import coordinate, substitute
 from analysis.nodes import Load, Node
 from analysis.terms import walk
@@ -21,7 +21,7 @@ from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.outputs import Outputs, Store, store_lanes
-from pallas_kernels.program import KLoop, lanes_of, oriented
+from pallas_kernels.program import KLoop, oriented
 from pallas_kernels.schedule import Schedule
 from pallas_kernels.triton.launch import launch
 from pallas_kernels.triton.source import Source, needs_64_bits, type_name
@@ -76,8 +76,10 @@ class TritonKernel:
             for name, value in schedule.names:
                 code.line(f"{name} = {code(value)}")
             self._products()
-            for store in self.outputs.stores:
-                self._store(store)
+            for guard, stores in self.outputs.branches.items():
+                with self._when(guard is not ALWAYS and code(guard)):
+                    for store in stores:
+                        self._store(store)
         comments = [f"    # {name}: {array}" for name, array in arrays.items()]
         return "\n".join([f"def {self.name}({', '.join(arrays)}):", *comments, *code.lines, ""])
 
@@ -136,14 +138,7 @@ class TritonKernel:
                 code.line(f"{name} += {advance}")
 
     def _store(self, store: Store) -> None:
-        if store.guard is NEVER:
-            return
-        code, conditions = self._code, store.guard.conditions
-        # A piece of the product that lies outside this tile is not even computed.
-        uniform = Guard(tuple(c for c in conditions if not lanes_of(c)))
-        masked = Guard(tuple(c for c in conditions if lanes_of(c)))
-        with self._when(uniform is not ALWAYS and code(uniform)):
-            value = code(store.value)
-            pointer = code.pointer(f"out{store.buffer}", store.address, store_lanes(store))
-            mask = "" if masked is ALWAYS else f", mask={code(masked)}"
-            code.line(f"tl.store({pointer}, {value}{mask})")
+        code = self._code
+        pointer = code.pointer(f"out{store.buffer}", store.address, store_lanes(store))
+        mask = "" if store.guard is ALWAYS else f", mask={code(store.guard)}"
+        code.line(f"tl.store({pointer}, {code(store.value)}{mask})")
