@@ -23,6 +23,7 @@ type Record = dict[str, Any]
 type Prepare = Callable[[Any], Callable[[], Record]]
 
 _PATIENCE = 240.0
+_SETTLE = 1.0  # The driver takes about this long to clear up after the last worker.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,7 @@ def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lo
     results.put(os.getpid())
     timing.wait()
     with FileLock(lock):
+        time.sleep(_SETTLE)
         for task, measure in ready:
             faulthandler.dump_traceback_later(60, exit=True)
             try:
@@ -60,7 +62,7 @@ def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lo
                 results.put({"task": task, "error": traceback.format_exc()[-1500:]})
     results.close()
     results.join_thread()
-    os._exit(0)  # Tearing CUDA down would disturb the next worker's timings.
+    os._exit(0)  # Quicker than tearing CUDA down.
 
 
 def run(

@@ -77,7 +77,9 @@ def _usable(growth: Growth, options: Options, device: Device) -> tuple[list[str]
     for backend in ("triton",) if options.backend == "triton" else ("mosaic", "triton"):
         try:
             backends.check(backend, growth.fusion, device)
-            if backend == "triton" and not (options.interpret or launch.available()):
+            # Asking for Triton without having it is an error, once the program is lowered.
+            asked = options.interpret or options.backend == "triton"
+            if backend == "triton" and not (asked or launch.available()):
                 raise Refusal("Triton is not installed", "pip install jax-triton")
             usable.append(backend)
         except Refusal as refusal:

@@ -45,18 +45,31 @@ def disassemble(ptx):
     return listings or pytest.skip("no assembler and disassembler here read this PTX")
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_no_register_is_used_while_a_product_owns_it(case, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+def assert_no_hazards(fn, specs, config, folder, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    name, sizes = case.split(":")
-    specs = jax.eval_shape(lambda: shapes.arguments(name, tuple(map(int, sizes.split(",")))))
-    with planning.choose_with(lambda found: dataclasses.replace(found[0], config=CASES[case])):
-        compile_for_h100(fusion.fuse(shapes.WORKLOADS[name].fn, backend="mosaic"), *specs)
-    (ptx,) = tmp_path.glob("*.ptx")
+    with planning.choose_with(lambda found: dataclasses.replace(found[0], config=config)):
+        compile_for_h100(fusion.fuse(fn, backend="mosaic"), *specs)
+    (ptx,) = folder.glob("*.ptx")
     for listing in disassemble(ptx):
         assert "GMMA" in listing
         assert sass.hazards(listing) == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_register_is_used_while_a_product_owns_it(case, tmp_path, monkeypatch):
+    name, sizes = case.split(":")
+    specs = jax.eval_shape(lambda: shapes.arguments(name, tuple(map(int, sizes.split(",")))))
+    assert_no_hazards(shapes.WORKLOADS[name].fn, specs, CASES[case], tmp_path, monkeypatch)
+
+
+def test_two_passes_of_an_f32_operand_keep_their_registers(tmp_path, monkeypatch):
+    specs = (
+        jax.ShapeDtypeStruct((256, 512), "float32"),
+        jax.ShapeDtypeStruct((512, 256), "bfloat16"),
+    )
+    config = MosaicConfig(128, 256, 32, 8, unit_k=32)
+    assert_no_hazards(lambda x, w: jax.lax.exp(x) @ w, specs, config, tmp_path, monkeypatch)
 
 
 def test_the_check_sees_an_early_read():

@@ -180,6 +180,9 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     ):
         return float("inf")
 
+    if k * size < 128:  # Rows of half a line waste memory's bursts.
+        return float("inf")
+
     in_registers = work.lhs.instructions > 0 and size == 2
     # A narrow wgmma waits for its left operand, from shared memory or from registers.
     narrowest = fit["narrowest"] if in_registers else 32 + columns / 2

@@ -32,8 +32,6 @@ class MainLoop:
         self._width = config.block_k
         if self._in_registers:
             self._width = min(config.unit_k, config.block_k * len(rows) // 2)
-        self._in_flight = 2 if self._in_registers and self._width == 16 else 1
-        self._lookahead = 2 if self._width == 16 else 1
         self._fragments = find([operand.node for operand in stretch.operands], Fragment)
         along = {"along": ("lane", config.block_k)}
         self._units: list[dict[str, Any]] = [
@@ -78,7 +76,7 @@ class MainLoop:
         sums = list(totals)
         for index, unit in enumerate(self._units):
             block, first, _ = unit["unit"]
-            for coming in self._units[index : index + 1 + self._lookahead]:
+            for coming in self._units[index : index + 2]:
                 for fragment in self._fragments:
                     reader.words(fragment.tile, *coming["unit"])
             lefts = {
@@ -91,8 +89,9 @@ class MainLoop:
             sums[block] = self._multiply(scope, sums[block], lefts, block, first)
             if self._in_registers or unit is self._units[-1]:
                 m.commit_products()
-                m.await_products(self._in_flight)
-                if not self._waits and (index == self._in_flight - 1 or not self._in_registers):
+                # Only this unit may still run: the next one reuses an earlier one's registers.
+                m.await_products(1)
+                if not self._waits and (index == 0 or not self._in_registers):
                     m.arrive(ring.empty(held), number.op("setp.gt.s32", 0))
         if self._waits:
             sums = m.await_products(0, sums)
