@@ -22,6 +22,8 @@ from pallas_kernels.triton import launch
 # A kernel must be expected to take at most this share of XLA's time.
 # The model was fitted on 16-bit operands on one kind of GPU, and is trusted less beyond that.
 _MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.8, 0.6
+# Work left outside a kernel also holds an array in memory, so it loses a near tie.
+_OUTSIDE_PENALTY = 1.1
 _REFINED = 6
 
 
@@ -107,7 +109,7 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
-            outside = sum(passes[part] for part in left)
+            outside = _OUTSIDE_PENALTY * sum(passes[part] for part in left)
             if _PICK.get() is None and outside + _floor(grow(PARTS - set(left)), device) > limit:
                 continue
             growth = grow(PARTS - set(left))
