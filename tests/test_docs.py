@@ -8,7 +8,6 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
-CHARTS = {ROOT / "docs/speedups.svg", ROOT / "docs/int4_rows.svg"}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -65,9 +64,6 @@ def test_links_resolve(page):
         for path, anchor in links(page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
-    # `make bench` draws the charts, and only on a GPU.
-    if broken and all(path in CHARTS for path, _ in broken):
-        pytest.skip(f"not drawn yet: {[path.name for path, _ in broken]}")
     assert not broken
 
 
