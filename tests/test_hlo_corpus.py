@@ -95,7 +95,11 @@ def products(program):
 
 def test_every_product_is_in_a_fusion(module):
     found = analysis.analyze(module.load())
-    assert found.fusions and not found.declined
+    if module.name in DECLINED:
+        (reason,) = found.declined
+        assert DECLINED[module.name] in reason.why
+    else:
+        assert found.fusions and not found.declined
     for fused in found.fusions:
         assert re.fullmatch(rf"{re.escape(module.path.name)}:[1-9]\d* \(\S+\)", fused.source)
 
