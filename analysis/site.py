@@ -78,12 +78,12 @@ class Site:
                 if op.effects:
                     break  # Nothing may be moved across it.
                 refusal = self._refuse(op, roots, is_late) if sources else None
-                if refusal or not sources or op.name in reductions.KINDS:
+                if refusal or not sources:
                     late.update(op.outputs)
-                if refusal or not sources:
                     self.blocked[op] = refusal or Refusal("it needs the whole product first")
-                if refusal or not sources:
                     continue
+                if op.name in reductions.KINDS:
+                    late.update(op.outputs)
                 self.downstream.append(op)
             self.end = index + 1
             if op.output not in late:

@@ -110,9 +110,9 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             outside = _OUTSIDE_PENALTY * sum(passes[part] for part in left)
-            if _PICK.get() is None and outside + _floor(grow(PARTS - set(left)), device) > limit:
-                continue
             growth = grow(PARTS - set(left))
+            if _PICK.get() is None and outside + _floor(growth, device) > limit:
+                continue
             for backend in usable:
                 for config, seconds in backends.estimates(backend, growth.fusion, device):
                     if seconds < float("inf"):
