@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import pathlib
+import re
 import shutil
 import subprocess
 
@@ -12,8 +13,11 @@ import pytest
 import fusion
 from benchmarks import shapes
 from fusion import planning
+from pallas_kernels import backends
 from pallas_kernels.config import MosaicConfig
-from tests import sass
+from pallas_kernels.device import H100
+from pallas_kernels.schedule import ceil_div
+from tests import harness, sass
 from tests.h100 import compile_for_h100
 
 CASES = {
@@ -77,3 +81,19 @@ def test_the_check_sees_an_early_read():
     read, wait = "F2FP.BF16.F32.PACK_AB R2, R27, R26 ;", "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"
     assert sass.hazards("\n".join([product, read, wait])) == [read]
     assert sass.hazards("\n".join([product, wait, read])) == []
+
+
+def test_the_largest_ring_leaves_room_for_static_shared_memory(tmp_path, monkeypatch):
+    """A block that asks for more compiles, and fails only when it is launched."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    # Eleven stages of 19 KiB, beside 16 KiB for the epilogue, are all but 2 KiB of a core's.
+    with harness.forcing({"block_m": 128, "block_n": 24, "block_k": 64, "stages": 11}):
+        args = harness.arrays("bf16[128,1024] bf16[24,1024]")
+        (planned,) = fusion.explain(jax.numpy.inner, *args, backend="mosaic").fusions
+        compile_for_h100(fusion.fuse(jax.numpy.inner, backend="mosaic"), *args)
+    (report,) = tmp_path.glob("*.ptxas")
+    static = sum(map(int, re.findall(r"(\d+) bytes smem", report.read_text())))
+    plan = backends.build(planned.gemm, planned.config, H100).plan
+    assert plan.stage == 19 << 10
+    assert ceil_div(plan.shared_memory + 1024, 1024) * 1024 + static <= H100.shared_memory

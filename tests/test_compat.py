@@ -14,9 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import partial_eval
 
 import fusion
+from pallas_kernels import backends
 from pallas_kernels.mosaic import compat as mosaic_compat
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch
+from tests import harness
 from tests.h100 import compile_for_h100, kernel_calls
 
 needs_triton = pytest.mark.skipif(not launch.available(), reason="needs Triton and jax-triton")
@@ -86,3 +88,21 @@ def test_jax_0_12_refuses_inputs_that_are_not_marked_read_only(monkeypatch):
     monkeypatch.setattr(mosaic_compat, "read_only_ref", plgpu.RefType)
     with fails_if(jax.__version_info__ >= (0, 12), ValueError, "writes to input"):
         assert_compiles("mosaic")
+
+
+@needs_triton
+def test_triton_3_6_cannot_broadcast_a_row_of_loaded_predicates(monkeypatch):
+    def masked_rows(x, w, rows):
+        return x @ jnp.repeat(jnp.where((rows % 3 != 1)[:, None], w[rows], -1), 2, axis=0)
+
+    def compile_thin():
+        with harness.forcing({"block_m": 16, "block_n": 16, "block_k": 128, "swap": True}):
+            fused = fusion.fuse(masked_rows, backend="triton", strict=True)
+            compile_for_h100(fused, *harness.arrays("f16[16,128] f16[64,64] s32[64]"))
+
+    compile_thin()
+    backends.build.cache_clear()
+    monkeypatch.setattr(triton_compat, "with_whole_predicates", lambda operand, across: operand)
+    with fails_if(triton_version() < (3, 7), ValueError, "pass failed"):
+        compile_thin()
+    backends.build.cache_clear()

@@ -31,7 +31,9 @@ from pallas_kernels.program import KLoop
 from pallas_kernels.schedule import Schedule
 
 STAGING = 2048  # Bytes in which one warp turns 16 rows of a result into whole lines.
-_RESERVED = 2048  # For alignment, the barriers and Mosaic itself.
+# For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
+# and Mosaic does not count its own: a kernel that leaves it no room compiles, and fails to launch.
+_RESERVED = 3072
 _MAX_ACCUMULATOR_REGISTERS = 192
 
 

@@ -8,6 +8,11 @@ from typing import Any
 
 from jax.interpreters import partial_eval
 
+from analysis.dtypes import BOOL, I32
+from analysis.index import Index
+from analysis.nodes import Apply, Load, Node, Position, constant, select
+from analysis.terms import find
+
 
 @functools.cache
 def jax_triton() -> Any:
@@ -29,6 +34,25 @@ def options() -> dict[str, Any]:
 
 def _triton_version() -> tuple[int, ...]:
     return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+
+
+def with_whole_predicates(operand: Node, across: Index) -> Node:
+    """An operand in which no predicate on loaded data is broadcast over the lane `across`.
+
+    Triton 3.6 fails an assertion when it moves a row of 128 predicates into the layout of a
+    product's operand. It has no trouble with integers, which are then compared with the lane.
+    """
+
+    @functools.cache
+    def spread(x: Node) -> Node:
+        if x.names.isdisjoint(across.names):
+            if x.dtype == BOOL and "lane" in x.names and find(x, Load):
+                return select(x, constant(2**30, I32), -1).compare("gt", Position(I32, across))
+        elif isinstance(x, Apply):
+            return Apply(x.dtype, x.op, tuple(map(spread, x.args)), x.params)
+        return x
+
+    return spread(operand)
 
 
 def build_errors() -> tuple[type[Exception], ...]:

@@ -13,7 +13,7 @@ from analysis.dtypes import F32, FP8
 from analysis.elementwise import bitcast
 from analysis.gemm import GemmFusion
 from analysis.guard import ALWAYS
-from analysis.index import coordinate, substitute
+from analysis.index import Index, coordinate, substitute
 from analysis.nodes import Load, Node
 from analysis.terms import walk
 from pallas_kernels import formats
@@ -23,6 +23,7 @@ from pallas_kernels.numerics import Numerics
 from pallas_kernels.outputs import Outputs, Store, store_lanes
 from pallas_kernels.program import KLoop, oriented
 from pallas_kernels.schedule import Schedule
+from pallas_kernels.triton import compat
 from pallas_kernels.triton.launch import launch
 from pallas_kernels.triton.source import Source, needs_64_bits, type_name
 
@@ -102,19 +103,23 @@ class TritonKernel:
             for number, value in sums.items():
                 code.line(f"acc{number} += {code(value)}")
 
-    def _operands(self, loop: KLoop, nodes: Sequence[Node]) -> list[Node]:
+    def _operands(self, loop: KLoop, nodes: Sequence[Node], across: Index) -> list[Node]:
         tiled = tuple(loop.zero_tail(loop(node)) for node in nodes)
         numerics = Numerics(tiled, self._native_fp8)
-        operands = [bitcast(numerics.in_memory(node), node.dtype) for node in tiled]
+        operands = [
+            bitcast(compat.with_whole_predicates(numerics.in_memory(node), across), node.dtype)
+            for node in tiled
+        ]
         if self.fusion.operand_type == F32 and not self.fusion.exact and not self.interpret:
             return [formats.tf32(operand) for operand in operands]
         return operands
 
     def _loop(self, loop: KLoop) -> None:
         code, fusion, (m, n), k = self._code, self.fusion, self._tile, self.config.block_k
-        lhs = self._operands(loop, loop.loop.lhs)
+        lhs = self._operands(loop, loop.loop.lhs, coordinate("i", m))
         rhs = substitute(
-            tuple(self._operands(loop, loop.loop.rhs)), {"lane": coordinate("lane_t", k)}
+            tuple(self._operands(loop, loop.loop.rhs, coordinate("j", n))),
+            {"lane": coordinate("lane_t", k)},
         )
         moving = {"step", *(pointer.name for pointer in loop.pointers.values())}
         for term in walk((lhs, rhs)):
