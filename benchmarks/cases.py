@@ -155,8 +155,7 @@ def _split(task: Task) -> Case:
     contenders = {
         BASELINE: Contender(lambda x: jnp.split(x, pieces, axis)),
         OURS: Contender(lambda x: fusion.split_with_sizes_copy(x, sizes, axis)),
-        # XLA gives a true copy to the copy engine, which runs no kernel for the stopwatch to see.
-        "copy": Contender(jnp.negative, checked=False),
+        "copy": Contender(jnp.copy, checked=False),
     }
     return Case(lambda: (Draw(0).normal(side, side, dtype=F32),), contenders, tolerance=0)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import math
 import pathlib
@@ -18,7 +17,7 @@ import jax
 from filelock import FileLock
 
 import fusion
-from benchmarks import cases
+from benchmarks import cases, pool
 from benchmarks.cases import Case, Contender, Task
 from benchmarks.pool import Record
 from benchmarks.results import BASELINE, OURS
@@ -145,13 +144,13 @@ def _race(case: Case, args: tuple, programs: Record, entries: Record, rounds: in
     for name, program in programs.items():
         contender = case.contenders[name]
         with _failure_into(entries[name]):
-            call = functools.partial(program, *contender.repack(*args))
-            result = case.result(jax.block_until_ready(call()))
+            own = contender.repack(*args)
+            result = case.result(jax.block_until_ready(program(*own)))
             if name == BASELINE:
                 expected = result
             elif contender.checked and expected is not None:
                 entries[name]["difference"] = oracle.relative_difference(result, expected)
-            calls[name] = call
+            calls[name] = pool.undisturbing(program, *own)
     for name, timing in stopwatch.measure(calls, rounds).items():
         entries[name] |= dataclasses.asdict(timing)
 

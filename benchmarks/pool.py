@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from filelock import FileLock
 
 type Record = dict[str, Any]
@@ -23,7 +24,8 @@ type Record = dict[str, Any]
 type Prepare = Callable[[Any], Callable[[], Record]]
 
 _PATIENCE = 240.0
-_SETTLE = 1.0  # The driver takes about this long to clear up after the last worker.
+_SETTLE = 0.5  # The driver takes about this long to clear up after the last worker.
+_WIPE_RATE = 1e11  # Bytes a second. The driver wipes freed memory faster than this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,22 @@ class Team:
     tasks: Sequence[Any]
     jobs: int
     warm_up: Callable[[], None] | None = None
+
+
+def undisturbing(program: jax.stages.Compiled, *args: Any) -> Callable[[], None]:
+    """A call of `program` for the stopwatch, which leaves the GPU idle for the next one.
+
+    A worker frees its memory after each call, and the driver then wipes it in the background. That
+    takes up to a sixth of the bandwidth from whatever runs meanwhile.
+    """
+    memory = program.memory_analysis()
+    freed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+
+    def call() -> None:
+        jax.block_until_ready(program(*args))
+        time.sleep(freed / _WIPE_RATE)
+
+    return call
 
 
 def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lock: str) -> None:

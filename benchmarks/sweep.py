@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 import json
 import os
 import pathlib
@@ -26,7 +25,7 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
     fn, args = shapes.case(name)
     plain = jax.jit(fn).lower(*args).compile()
     expected = plain(*args)
-    calls: dict[Any, Any] = {"xla": functools.partial(plain, *args)}
+    calls: dict[Any, Any] = {"xla": pool.undisturbing(plain, *args)}
     variants: dict[Any, dict[str, Any]] = {"xla": {}}
     for rank in ranks:
         chosen: dict[str, Candidate] = {}
@@ -50,10 +49,10 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
             if c.config
         ]
         compiled = lowered.compile()
-        calls[rank] = functools.partial(compiled, *args)
+        calls[rank] = pool.undisturbing(compiled, *args)
         variants[rank] = {
             "chosen": kernels,
-            "error": oracle.relative_difference(calls[rank](), expected),
+            "error": oracle.relative_difference(compiled(*args), expected),
         }
 
     def measure() -> pool.Record:

@@ -22,9 +22,7 @@ def _on_gpu(call: Callable[[], Any]) -> dict[str, Any]:
     kernels = [
         (event.name[:120], event.time_range.elapsed_us() / 1e6)
         for event in profile.events()
-        if event.device_type == torch.autograd.DeviceType.CUDA
-        and not event.is_user_annotation
-        and not event.name.startswith(("Memcpy", "Memset"))
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
     ]
     return {"seconds": sum(seconds for _, seconds in kernels), "kernels": kernels}
 

@@ -1,5 +1,7 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
+import ctypes
+import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -99,3 +101,15 @@ def widen_short_int8(x: jax.Array, length: int) -> jax.Array:
     On an H100 with JAX 0.11.2, `s8[4,3] @ s8[3,2]` into int32 comes out twice too large.
     """
     return x.astype("int32") if x.dtype == "int8" and length < 32 else x
+
+
+def forget_dropped_records() -> None:
+    """Lets Mosaic GPU's profiler run after JAX's, in the same process.
+
+    JAX's leaves CUPTI counting one dropped record, and Mosaic's aborts the process if it finds any.
+    Reading the count clears it.
+    """
+    loaded = pathlib.Path("/proc/self/maps").read_text().splitlines()
+    for path in {line.split(maxsplit=5)[-1] for line in loaded if "/libcupti." in line}:
+        count = ctypes.c_size_t()
+        ctypes.CDLL(path).cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(count))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pathlib
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusion import targets
+from fusion import compat, targets
 
 _FLUSH_BYTES = 128 << 20  # More than any L2.
 
@@ -25,26 +27,23 @@ class Timing:
     kernels: tuple[tuple[str, float], ...] = ()
 
 
-class _Sequence:
-    """Calls in a row. Mosaic's profiler would `jit` anything that lacks `trace` and `lower`."""
-
-    trace = lower = staticmethod(lambda *args, **kwargs: None)
-
-    def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
-        self._calls, self._warm = calls, False
-
-    def __call__(self) -> None:
-        # The profiler's first call is its warm-up, for which once each is enough.
-        for call in self._calls if self._warm else dict.fromkeys(self._calls):
-            jax.block_until_ready(call())
-        self._warm = True
-
-
 def _kernels(calls: Sequence[Callable[[], Any]]) -> list[tuple[str, float]]:
-    from jax.experimental.mosaic.gpu import profiler
-
-    _, kernels = profiler.Cupti(finalize=False).measure(_Sequence(calls), aggregate=False)()
-    return [(name, milliseconds / 1e3) for name, milliseconds in kernels or ()]
+    """What the GPU ran for `calls`, in order and with its seconds: kernels, copies and fills."""
+    for call in dict.fromkeys(calls):
+        jax.block_until_ready(call())
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for call in calls:
+                jax.block_until_ready(call())
+        compat.forget_dropped_records()
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    gpus = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
+    streams = (line for plane in gpus for line in plane.lines if line.name.startswith("Stream"))
+    events = sorted((e for line in streams for e in line.events), key=lambda e: e.start_ns)
+    return [(event.name, event.duration_ns / 1e9) for event in events]
 
 
 @functools.cache
@@ -56,7 +55,9 @@ def _flush() -> tuple[Callable[[], Any], list[str]]:
     def call() -> Any:
         return marker(largest(filler))
 
-    return call, [name for name, _ in _kernels([call])]
+    if not (names := [name for name, _ in _kernels([call])]):
+        raise RuntimeError("JAX's profiler saw no kernel. It needs CUPTI, as jax[cuda13] has.")
+    return call, names
 
 
 def _on_gpu(calls: Sequence[Callable[[], Any]]) -> list[Timing]:
@@ -80,7 +81,7 @@ def _by_clock(call: Callable[[], Any]) -> Timing:
 def measure[K](calls: Mapping[K, Callable[[], Any]], rounds: int = 5) -> dict[K, Timing]:
     """The median of `rounds` for each call. Calls take turns, as a GPU's clock drifts with load.
 
-    On a GPU, a call's time is the sum of its kernels' times, and it starts with a cold L2.
+    On a GPU, a call's time is the sum of its kernels' and copies', and it starts with a cold L2.
     """
     turns = list(calls.values()) * rounds
     timings = _on_gpu(turns) if targets.present() else list(map(_by_clock, turns))

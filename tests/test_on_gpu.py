@@ -5,6 +5,9 @@
 Without a GPU the hostile tests are interpreted, and the others run small or are skipped.
 """
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -198,3 +201,23 @@ def test_hostile_extents(backend, mode):
     run, rows = harness.fused(fn, backend), harness.on_cpu(lambda x, i: x[i], x, INDICES)
     for extents in np.int32([[HIGH] * 4, [LOW] * 4, [-1, 5, HIGH, 1], [0, 12, LOW, 2**30]]):
         harness.assert_same(run(x, INDICES, other, extents), loop(rows, other, extents))
+
+
+PROFILERS = """
+import sys, jax, fusion
+from jax.experimental.mosaic.gpu import profiler
+if sys.argv[1] == "without":
+    fusion.compat.forget_dropped_records = lambda: None
+x = jax.numpy.ones((256, 256))
+for _ in range(2):
+    assert fusion.benchmark(jax.numpy.copy, x).plain.seconds > 0  # It is a copy, and no kernel.
+    assert profiler.measure(jax.numpy.sin)(x)[1] > 0
+"""
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has these profilers")
+@pytest.mark.parametrize("workaround", ["with", "without"])
+def test_mosaics_profiler_survives_the_stopwatch_only_with_the_workaround(workaround):
+    done = subprocess.run([sys.executable, "-c", PROFILERS, workaround], capture_output=True)
+    assert (done.returncode == 0) == (workaround == "with"), done.stderr
+    assert (b"records were dropped" in done.stderr) == (workaround == "without")
