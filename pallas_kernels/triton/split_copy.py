@@ -27,9 +27,7 @@ from jax import lax
 from analysis import dtypes
 from pallas_kernels.triton.launch import launch
 
-_WARPS = 4
 _VECTOR_BYTES = 16
-_TILE_BYTES = 16 << 10  # Enough to hide the search for the piece.
 _TILE_VECTORS = 2048  # At most 16 loads in flight for each thread.
 _BAND_BYTES = 4 << 20
 _MAX_PIECES = 500  # Their pointers fit in the 4 KiB of parameters that every driver allows.
@@ -43,6 +41,11 @@ class _Piece:
     vector: int
     start: int
     width: int
+
+
+def _block(pieces: int) -> tuple[int, int]:
+    """A block's bytes and warps. One vector a thread is fastest, unless its search is long."""
+    return (4 << 10, 8) if pieces <= 4 else (4 << 10, 4) if pieces <= 16 else (16 << 10, 4)
 
 
 def supports(dtype: Any, ranges: Sequence[tuple[int, int]]) -> bool:
@@ -79,7 +82,7 @@ def split_copy(
             [operand],
             [jax.ShapeDtypeStruct(shapes[index], operand.dtype) for index in filled],
             grid=grid,
-            num_warps=_WARPS,
+            num_warps=_block(len(filled))[1],
             num_stages=1,
             capability=capability,
             interpret=interpret,
@@ -103,12 +106,13 @@ def kernel_source(
         pieces.append(_Piece(output, vector, start // vector, (stop - start) // vector))
     pieces.sort(key=lambda piece: piece.vector)
     band = min(rows, max(1, _BAND_BYTES // (row * itemsize)))
+    tile_bytes, _ = _block(len(pieces))
     # Positions within a band need 64 bits only for a huge row. The band's own always have them.
-    index_type = "int32" if band * row + _TILE_BYTES < 2**31 else "int64"
+    index_type = "int32" if band * row + tile_bytes < 2**31 else "int64"
 
     body, slots = "", 0
     for vector, group in itertools.groupby(pieces, key=lambda piece: piece.vector):
-        tile = min(_TILE_BYTES // (vector * itemsize), _TILE_VECTORS)
+        tile = min(tile_bytes // (vector * itemsize), _TILE_VECTORS)
         first, leaves = slots, []
         for piece in group:
             leaves.append((slots, piece))
