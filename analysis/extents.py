@@ -41,11 +41,16 @@ def offsets_from_extents(extents: ArrayLike, rows: int, room: jax.Array | None =
     return extent_offsets_p.bind(*operands, rows=rows)
 
 
+def clipped_extents(extents: jax.Array, rows: int) -> jax.Array:
+    """Extents of any integer type as int32 values from zero to `rows`."""
+    return jnp.clip(_widen(extents), 0, rows).astype(jnp.int32)
+
+
 def _offsets(extents: jax.Array, room: jax.Array | None = None, *, rows: int) -> jax.Array:
     def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
         return a + lax.min(b, np.int32(rows) - a)
 
-    terms = jnp.clip(_widen(extents), 0, rows).astype(jnp.int32)
+    terms = clipped_extents(extents, rows)
     count, last = terms.shape[-1], terms.ndim - 1
     if count > _QUADRATIC_LIMIT:
         terms = jnp.pad(terms, [(0, 0)] * last + [(1, 0)])

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from analysis.dtypes import I32
 from analysis.extents import offsets_from_extents
@@ -19,6 +18,7 @@ from analysis.guard import ALWAYS, Guard, where, within
 from analysis.index import ZERO, Index, Read, coordinate, unflatten
 from analysis.nodes import Load, Position, holding, select
 from pallas_kernels.config import Config
+from pallas_kernels.tile_table import tile_table
 
 LANES = {"m": "i", "n": "j"}
 
@@ -136,19 +136,12 @@ class Schedule:
         partition = self.fusion.partition
         if partition is None or self.table is None:
             return []
-        size = self.fusion.k if partition.axis == "k" else self.fusion.extents[partition.axis]
-        offsets = inputs[partition.array]
-        if not partition.cumulative:
-            offsets = offsets_from_extents(offsets, size)
+        given, cumulative = inputs[partition.array], partition.cumulative
         if partition.axis == "k":
-            return [offsets]
-        slots = self.table.shape[-2]
-        rows = offsets.reshape(-1, partition.groups + 1)
-        return [
-            jax.vmap(lambda row: _slots(row, size, self._span, slots))(rows).reshape(
-                self.table.shape
-            )
-        ]
+            return [given if cumulative else offsets_from_extents(given, self.fusion.k)]
+        rows, slots = self.fusion.extents[partition.axis], self.table.shape[-2]
+        tables = jax.vmap(lambda row: tile_table(row, cumulative, rows, self._span, slots))
+        return [tables(given.reshape(-1, given.shape[-1])).reshape(self.table.shape)]
 
 
 def _banded(place: Index, majors: int, minors: int, band: int) -> tuple[Index, Index]:
@@ -162,17 +155,3 @@ def _banded(place: Index, majors: int, minors: int, band: int) -> tuple[Index, I
         _choose(whole, major, number * band + within_band % last, majors),
         _choose(whole, minor, within_band // last, minors),
     )
-
-
-def _slots(offsets: jax.Array, rows: int, block: int, slots: int) -> jax.Array:
-    """For each tile of ragged rows: its owner, its start, its stop, and the number of tiles."""
-    bounds = jnp.pad(offsets, 1, constant_values=(0, rows))
-    tiles = (jnp.diff(bounds) + block - 1) // block
-    firsts = offsets_from_extents(tiles, slots)
-    slot = jnp.arange(slots, dtype=jnp.int32)
-    small = slots * firsts.size <= 1 << 22  # Then one kernel compares all pairs.
-    method = "compare_all" if small else "scan_unrolled"
-    part = jnp.searchsorted(firsts[1:-1], slot, side="right", method=method).astype(jnp.int32)
-    start = jnp.minimum(bounds[part] + jnp.minimum(slot - firsts[part], tiles[part]) * block, rows)
-    owner = jnp.where(part < offsets.size, part, 0)
-    return jnp.stack([owner, start, bounds[part + 1], jnp.full(slots, firsts[-1])], axis=-1)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import fusion
+from pallas_kernels import tile_table
 from tests import harness
 from tests.harness import Case, arrays, each, on_each_backend
 
@@ -215,3 +216,44 @@ def test_a_batch_of_ragged_values_each_with_its_own_extents(backend):
     harness.assert_same(
         harness.run(fn, *args, backend=backend, outside=None, reads=()).result, want
     )
+
+
+@pytest.mark.parametrize("most_pairs", [0, 1 << 22], ids=["search", "all_pairs"])
+@pytest.mark.parametrize("cumulative", [False, True])
+def test_the_tile_table_gives_each_row_to_its_owner_once(cumulative, most_pairs, monkeypatch):
+    monkeypatch.setattr(tile_table, "_MOST_PAIRS", most_pairs)
+    rows, block, slots, rng = 50, 8, 14, np.random.default_rng(0)
+    make = jax.jit(lambda given: tile_table.tile_table(given, cumulative, rows, block, slots))
+    for _ in range(100):
+        extents = rng.choice([0, 0, 1, 7, 8, 9, 16, 30, -3, EXTREME.max], 5).astype(np.int32)
+        offsets = np.minimum(np.cumsum([rng.integers(12) * cumulative, *extents.clip(0)]), rows)
+        table = np.asarray(make(offsets.astype(np.int32) if cumulative else extents))
+        owners = np.searchsorted(offsets, np.arange(rows), side="right") % len(offsets)
+        taken = [
+            (row, owner)
+            for owner, start, stop, _ in table[: table[0, 3]]
+            for row in range(start, min(start + block, stop))
+        ]
+        assert taken == list(enumerate(owners))
+        assert all(start >= stop for _, start, stop, _ in table[table[0, 3] :])
+
+
+COUNTS = {
+    "bincount": lambda labels: jnp.bincount(labels.ravel(), length=6),
+    "add": lambda labels: jnp.ones(6, jnp.int32).at[labels].add(labels.astype(jnp.int32) % 2),
+    "clip": lambda labels: jnp.zeros(6, jnp.int32).at[labels].add(1, mode="clip"),
+    "segment_sum": lambda labels: jax.ops.segment_sum(jnp.ones(140, jnp.int32), labels.ravel(), 6),
+}
+
+
+@pytest.mark.parametrize("labels", ["s32[70,2]~9", "u8[70,2]<9"])
+@pytest.mark.parametrize("count", COUNTS.values(), ids=COUNTS)
+def test_counting_rows_into_a_few_groups_takes_no_atomics(count, labels):
+    def routed_rows(x, w, labels):
+        return lax.ragged_dot(x, w, count(labels)), count(labels)
+
+    args = arrays("f32[150,16]~3 f32[6,16,16]~3", labels)
+    run = harness.fused(routed_rows, "triton")
+    assert '"stablehlo.scatter"' not in run.lower(*args).as_text()
+    assert '"stablehlo.scatter"' in jax.jit(routed_rows).lower(*args).as_text()
+    harness.assert_same(run(*args), harness.on_cpu(routed_rows, *args))

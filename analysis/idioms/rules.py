@@ -1,0 +1,105 @@
+"""Applies the rules to a graph. Those for scales and empty slices are here too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from analysis import dtypes, products, support
+from analysis.dtypes import F32
+from analysis.graph import Graph, Op, Value
+from analysis.idioms import routing, rows
+from analysis.idioms.matching import (
+    DEPTH,
+    Replacement,
+    follows_product,
+    is_zero,
+)
+
+
+def _feeds_product(value: Value) -> bool:
+    reached = {value}
+    for _ in range(DEPTH):
+        users = [user for v in reached for user in v.users]
+        if any(user.name in products.NAMES for user in users):
+            return True
+        reached = {user.output for user in users if user.name in support.RECOMPUTABLE}
+    return False
+
+
+def _scaling(op: Op) -> Replacement:
+    """Beside a real product, one that sums nothing is a multiplication: a scale in `einsum`."""
+    (contracted, _), out = op.params["dimension_numbers"][0], op.output
+    exact = out.dtype in (F32, dtypes.BF16, dtypes.F16) and all(
+        v.dtype in dtypes.NAMES and dtypes.holds(out.dtype, v.dtype) for v in op.inputs
+    )
+    if contracted or not exact or not isinstance(op.params["precision"], tuple | None):
+        return None
+    if out.size > max(v.size for v in op.inputs) or out.shape != out.aval.shape:
+        return None
+    if not (_feeds_product(out) or any(map(follows_product, op.inputs))):
+        return None
+    axes = products.axes(op)
+
+    def spread(x: jax.Array, roles: Sequence[products.Role]) -> jax.Array:
+        places = [axes.result.index(role) for role in roles]
+        ordered = lax.transpose(x.astype(out.dtype), np.argsort(places).tolist())
+        return lax.broadcast_in_dim(ordered, out.shape, sorted(places))
+
+    return lambda x, y: spread(x, axes.lhs) * spread(y, axes.rhs), op.inputs
+
+
+def _slice(op: Op) -> Replacement:
+    """An empty piece needs nothing of its operand, which would otherwise have to be stored."""
+    out = op.output
+    if out.size != 0 or out.dtype not in dtypes.NAMES:
+        return None
+    return functools.partial(jnp.zeros, out.shape, out.dtype), ()
+
+
+_RULES = {
+    "reduce_sum": rows.row_sum,
+    "gather": rows.label_gather,
+    "dot_general": _scaling,
+    "slice": _slice,
+}
+
+
+def _is_plain(op: Op) -> bool:
+    """Rules leave alone what is empty, symbolic or spread over devices."""
+    return all(
+        all(isinstance(size, int) and size for size in v.shape)
+        and v.shape == v.aval.shape
+        and not v.aval.mat.varying
+        for v in op.inputs
+    )
+
+
+def restate(graph: Graph) -> None:
+    """Applies every rule to `graph`."""
+    ops, graph.ops = graph.ops, []
+    permutations = routing.Permutations(graph)
+    for op in ops:
+        graph.ops.append(op)
+        if op.name not in (*_RULES, "sort", "scatter-add") or op.dead:
+            continue
+        if not _is_plain(op):
+            continue
+        found: Replacement = None
+        if op.name == "sort":
+            if inverse := permutations.sort(op):
+                graph.replace(op.outputs[1], inverse)
+        elif op.name in _RULES:
+            found = _RULES[op.name](op)
+        elif is_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
+            found = rows.label_scatter(op) or permutations.scatter(op)
+        else:
+            found = routing.histogram(op)
+        if found:
+            graph.replace(op.output, *graph.trace(op, found[0], *found[1]))
+    graph.prune()
