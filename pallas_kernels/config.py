@@ -54,7 +54,7 @@ class MosaicConfig(Config):
             for its turn, so that its prologues, too, run under the other's products.
         unit_k: how much of k a prologue computes in registers before it starts the product.
         cluster: "m" or "n" pairs blocks along that axis; they load what they share once.
-        repack: XLA first pads the rows of operands that are not aligned to 16 bytes.
+        repack: a kernel first pads the rows of operands that are not aligned to 16 bytes.
     """
 
     backend: ClassVar[str] = "mosaic"

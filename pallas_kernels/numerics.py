@@ -87,8 +87,13 @@ class Numerics:
                 and lanes <= x.names
             )
 
+        def is_row(x: Apply) -> bool:
+            """One operation on rows along k, which rounds once however it is done."""
+            leaves = all(isinstance(arg, Load | Constant) for arg in x.args)
+            return leaves and x.op in _PAIRED and x.dtype == node.dtype and "lane" in x.names
+
         def build(x: Node) -> Node:
-            if not isinstance(x, Apply) or not is_paired(x):
+            if not isinstance(x, Apply) or not (is_paired(x) or is_row(x)):
                 return self.in_memory(x)
             return _contracted(Apply(x.dtype, x.op, tuple(map(build, x.args)), ()), (True, True))
 

@@ -64,12 +64,14 @@ def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
 
 
 def band(fusion: GemmFusion, config: Config) -> int:
-    """Tiles along m to take together: one, if the whole right operand stays in L2 anyway."""
+    """Tiles along m to take together.
+
+    It is one if the right operand stays in L2 anyway, or if a wave of blocks is many tiles high.
+    """
     ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
-    across = fusion.m if ragged_n else fusion.n * fusion.products
-    return (
-        1 if across * steps(fusion, config) * config.block_k <= 4 << 20 else 2048 // config.block_m
-    )
+    extent, block = (fusion.m, config.block_m) if ragged_n else (fusion.n, config.block_n)
+    size = extent * fusion.products * steps(fusion, config) * config.block_k
+    return 1 if size <= 6 << 20 or extent <= 16 * block else 2048 // config.block_m
 
 
 @functools.lru_cache(maxsize=64)

@@ -51,6 +51,7 @@ TILINGS = [
     ("mosaic", "scaled", {"swap": True}),
     ("mosaic", "gated", {"pingpong": True, "cluster": "m"}),
     ("mosaic", "gated", {"swap": True}),
+    ("mosaic", "gated", {"block_m": 256, "cluster": "n"}),
     (
         "mosaic",
         "quantised",
@@ -72,6 +73,17 @@ TILINGS = [
     ("triton", "grouped", {"swap": True, "band": 1}),
     ("triton", "reducing", {"swap": True, "warps": 2}),
 ]
+
+
+@pytest.mark.parametrize(
+    "specs", ["s8[131,203] s8[203,77]", "f32[70,301] f32[301,64]", "bf16[3,40,67] s8[3,67,270]"]
+)
+def test_one_kernel_pads_unaligned_operands_of_any_type(specs):
+    def product(x, w):
+        return jnp.matmul(x, w, preferred_element_type="int32" if x.dtype == "int8" else None)
+
+    kernel = harness.check(product, specs, backend="mosaic", config={"repack": True}).kernel
+    assert "padded first" in kernel.emit()
 
 
 def spell(value):
@@ -101,10 +113,7 @@ def simulate():
     with harness.forcing(BASE["mosaic"]):
         (planned,) = fusion.explain(case.fn, *args, backend="mosaic").fusions
     kernel = backends.build(planned.gemm, planned.config, planned.device, interpret=True)
-    types = [
-        jax.ShapeDtypeStruct(array.shape, array.dtype) for array in kernel.plan.outputs.buffers
-    ]
-    return lambda: kernel._simulate(types, *(args[i] for i in planned.arguments))
+    return lambda: kernel.launch.simulate(*(args[i] for i in planned.arguments))
 
 
 def test_the_race_detector_catches_a_stage_released_while_a_product_reads_it(simulate, monkeypatch):

@@ -233,5 +233,7 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
         cycles, timing.least_bytes(fusion) / (busy * device.cores * fit["memory_rate"])
     )
     total = timing.finish(fusion, config, device, cycles * fit["clock"], start, fit["bandwidth"])
-    padded = [fusion.inputs[i].nbytes for i in unaligned_inputs(fusion)] if config.repack else []
-    return total + sum(timing.xla_pass(2 * size, device) for size in padded)
+    if config.repack:
+        padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
+        total += timing.xla_pass(2 * padded, device)
+    return total

@@ -179,7 +179,7 @@ def listing(name: str, plan: Plan) -> str:
     lines = [
         f"kernel {name} ({config})",
         *(
-            f"  in{i}: {array}{' padded by XLA' * (i in plan.lengths)}"
+            f"  in{i}: {array}{' padded first' * (i in plan.lengths)}"
             for i, array in enumerate(inputs)
         ),
         *(f"  out{i}: {array}" for i, array in enumerate(plan.outputs.buffers)),

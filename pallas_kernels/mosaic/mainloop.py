@@ -28,7 +28,10 @@ class MainLoop:
         m, config = ring.machine, ring.plan.config
         routes = {operand.route for operand in stretch.operands}
         self._in_registers = Route.REGISTERS in routes
-        self._waits = Route.STAGED in routes or ring.plan.promotes
+        # Consumers with two blocks each keep the tensor cores busy by taking turns. Waiting for
+        # their own products then costs nothing, and frees the stage most of a step earlier.
+        take_turns = len(rows) > 1 and not config.pingpong and not self._in_registers
+        self._waits = Route.STAGED in routes or ring.plan.promotes or take_turns
         self._width = config.block_k
         if self._in_registers:
             self._width = min(config.unit_k, config.block_k * len(rows) // 2)

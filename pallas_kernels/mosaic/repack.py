@@ -1,13 +1,21 @@
-"""Pads the rows of unaligned operands, so that TMA can take them. XLA makes the padded copy."""
+"""Pads the rows of unaligned operands, so that TMA can take them."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
 
 from analysis import dtypes
 from analysis.gemm import Array, GemmFusion
 from analysis.nodes import Load
 from analysis.terms import Term, find, rewrite
+from pallas_kernels.mosaic.launch import Launch
+from pallas_kernels.mosaic.machine import WARPGROUP, Machine, Memory, Reg, static
+from pallas_kernels.schedule import ceil_div
+
+_WORDS = 8  # That each thread copies. All of their loads are in flight at once.
 
 
 def unaligned_inputs(fusion: GemmFusion) -> list[int]:
@@ -30,7 +38,7 @@ def repacked(fusion: GemmFusion) -> tuple[GemmFusion, dict[int, int]]:
     for number, length in lengths.items():
         array = inputs[number]
         unit = (128 if length > 256 else 16) // array.dtype.itemsize
-        inputs[number] = Array((*array.shape[:-1], -(-length // unit) * unit), array.dtype)
+        inputs[number] = Array((*array.shape[:-1], ceil_div(length, unit) * unit), array.dtype)
 
     def moved(term: Term) -> Term | None:
         if not isinstance(term, Load) or term.array not in lengths:
@@ -41,3 +49,29 @@ def repacked(fusion: GemmFusion) -> tuple[GemmFusion, dict[int, int]]:
 
     loops, results = rewrite((fusion.loops, fusion.results), moved)
     return dataclasses.replace(fusion, inputs=tuple(inputs), loops=loops, results=results), lengths
+
+
+def padding(arrays: Sequence[tuple[Array, int]]) -> Launch:
+    """One kernel that makes each padded array from one whose rows have the given length."""
+    counts = [ceil_div(array.nbytes // 4, _WORDS * WARPGROUP) for array, _ in arrays]
+    firsts = [0, *itertools.accumulate(counts)]
+
+    def copy(m: Machine, number: int) -> None:
+        array, length = arrays[number]
+        size, across = array.dtype.itemsize, array.shape[-1] * array.dtype.itemsize // 4
+        word = (m.cluster + -firsts[number]) * (_WORDS * WARPGROUP) + m.thread
+        word += static(range(0, _WORDS * WARPGROUP, WARPGROUP))
+        inside = word.op("setp.lt.u32", array.nbytes // 4)
+        column = word % across * (4 // size) + static(range(4 // size), 1)
+        real = inside & column.op("setp.lt.u32", length)
+        (elements,) = m.load(Memory(number, size), word // across * length + column, size, real)
+        parts = (elements.take(1, i) << 8 * size * i for i in range(4 // size))
+        target = Memory(len(arrays) + number, size)
+        m.store(target, word * (4 // size), 4, [functools.reduce(Reg.__or__, parts)], inside)
+
+    def program(m: Machine) -> None:
+        for number, count in enumerate(counts):
+            is_mine = (m.cluster + -firsts[number]).op("setp.lt.u32", count)
+            m.when(is_mine, functools.partial(copy, m, number))
+
+    return Launch("pad_rows", program, [array for array, _ in arrays], firsts[-1])
