@@ -6,7 +6,8 @@ movements and elementwise work can rebuild those values, and rebuilds them in th
 where kernels absorb that work again. Its own inputs cost nothing to keep.
 
 For `relu(a[:, None] + b) @ w` that is `a`, `b` and `w` alone. For `gelu(x @ u) @ v` it is the
-inputs and `x @ u`. For dropout it is the mask, and not the random bits.
+inputs and `x @ u`. For dropout it is the mask, and not the random bits. A region that
+returns a loss keeps its gradient instead, if that is smaller still (see `losses`).
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from scipy.sparse import csgraph
 from analysis import support
 from analysis.compat import is_plain_jit, trace
 from analysis.graph import Graph, Op, Value, evaluate, transparent_body
-from fusion import compat, region
+from fusion import compat, losses, region
 from fusion.options import Options
 
 # SciPy's flows are 32-bit. Sizes are scaled so that all of them together stay under this.
@@ -116,7 +117,8 @@ def _linearize(
     made = iter(graph.outputs[count:end])
     needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
     # What a `jax.checkpoint` reads was chosen by its policy.
-    readers = (value.users for value in Graph(stock.tangent, inline).inputs)
+    backward = Graph(stock.tangent, inline)
+    readers = (value.users for value in backward.inputs)
     pinned = {
         value
         for value, users in zip(needed, readers, strict=False)
@@ -132,26 +134,43 @@ def _linearize(
         wanted = [*graph.outputs[:count], *stored, *graph.outputs[end:]]
         return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), wanted)
 
-    outputs = region.call(forward, primals, options)
-    end = count + len(stored)
-    arrays = dict(zip([*graph.inputs, *stored], [*primals, *outputs[count:end]], strict=True))
+    def kept(arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        known = dict(zip([*graph.inputs, *stored], [*arrays, *outputs[count:]], strict=False))
+        return [known[value] for value in saved]
 
     def linear(*args: Any) -> list[Any]:
         residuals = evaluate(repeated, dict(zip(saved, args, strict=False)), needed)
         return core.jaxpr_as_fun(stock.tangent)(*residuals, *args[len(saved) :])
 
+    varied = backward.inputs[len(needed) :]
+    is_loss = (
+        is_vjp
+        and not len(stock.structured)
+        and 0 < sum(map(_bytes, varied)) <= sum(map(_bytes, stored))
+        and losses.scales_freely(Graph(stock.tangent), len(varied))
+    )
+
+    def with_gradient(*arrays: Any) -> list[Any]:
+        outputs = forward(*arrays)
+        change = functools.partial(linear, *kept(arrays, outputs))
+        return [*outputs[:count], *losses.gradient(change, [value.aval for value in varied])]
+
     def tangent(residuals: Sequence[Any], structured: Any, *tangents: Any) -> list[Any]:
         given = [ad.instantiate_zeros(t) for t, nz in zip(tangents, nonzero, strict=True) if nz]
-        results = iter(
-            region.call(linear, [*residuals, *given, *jax.tree.leaves(structured)], options)
-        )
+        if is_loss:
+            results = iter([losses.along(residuals, given, backward.outputs[0].dtype)])
+        else:
+            args = [*residuals, *given, *jax.tree.leaves(structured)]
+            results = iter(region.call(linear, args, options))
         return [
             next(results) if nz else ad.Zero(aval.to_tangent_aval())
             for aval, nz in zip(call_jaxpr.out_avals, stock.nonzero, strict=True)
         ]
 
-    structured = stock.structured.update(outputs[end:]).unflatten()
-    return outputs[:count], stock.nonzero, [arrays[value] for value in saved], structured, tangent
+    outputs = region.call(with_gradient if is_loss else forward, primals, options)
+    structured = stock.structured.update(outputs[len(outputs) - len(stock.structured) :])
+    residuals = outputs[count:] if is_loss else kept(primals, outputs)
+    return outputs[:count], stock.nonzero, residuals, structured.unflatten(), tangent
 
 
 compat.register_linearization(region.region_p, _linearize)

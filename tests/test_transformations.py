@@ -142,14 +142,53 @@ def test_a_checkpoint_saves_what_its_policy_says(policy):
     assert saved(jax.checkpoint(fuse(block), policy=policy), X, W) == expected
 
 
-KEEPS_PRODUCT = pytest.mark.xfail(
-    reason="the product is saved between the two passes, where one region fuses them", strict=False
-)
+def wide_loss(x, w, through=lambda y: y):
+    """Its product is larger than its gradient."""
+    return jnp.sum(through(x @ w) ** 2)
+
+
+TALL, FLAT = integers(32, 4), integers(4, 32)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.0, -3.0])
+def test_a_loss_keeps_its_gradient_for_any_cotangent(scale):
+    def pulled(f):
+        return lambda x, w, scale: jax.vjp(f, x, w)[1](scale)
+
+    assert saved(fuse(wide_loss), TALL, FLAT) == ["f32[32,4]", "f32[4,32]"]
+    check(pulled(fuse(wide_loss)), pulled(wide_loss), TALL, FLAT, jnp.float32(scale))
+
+
+@pytest.mark.parametrize("transform", ["grad_of_grad", "vmap_of_grad", "checkpoint", "hessian"])
+def test_a_loss_that_keeps_its_gradient_composes(transform):
+    def run(f):
+        return lambda x, w: TRANSFORMATIONS[transform](lambda x, w: f(jnp.tile(x, (8, 1)), w))(x, w)
+
+    check(run(fuse(wide_loss)), run(wide_loss), TALL, FLAT)
+
+
+@jax.custom_vjp
+def clipped(y):
+    return y
+
+
+clipped.defvjp(lambda y: (y, None), lambda _, g: (jnp.clip(g, -1, 1),))
 
 
 @pytest.mark.parametrize(
-    "name", ["joiner", "int4_batch", pytest.param("swiglu", marks=KEEPS_PRODUCT)]
+    "through, scale",
+    [(clipped, 4.0), (lambda y: y.astype("float16").astype("float32") * 2**-14, 2.0**28)],
+    ids=["a rule that clips", "a scale that keeps f16 in range"],
 )
+def test_a_cotangent_does_not_cross_what_depends_on_its_size(through, scale):
+    def scaled(wrap):
+        return jax.grad(lambda x, w: scale * wrap(lambda x, w: wide_loss(x, w, through))(x, w))
+
+    assert np.any(scaled(jax.jit)(TALL, FLAT))
+    check(scaled(fuse), scaled(jax.jit), TALL, FLAT)
+
+
+@pytest.mark.parametrize("name", ["joiner", "int4_batch", "swiglu"])
 def test_grad_of_fuse_needs_as_little_memory_as_fuse_of_grad(name):
     workload = WORKLOADS[name]
     args = jax.eval_shape(workload.args)
