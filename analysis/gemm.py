@@ -104,15 +104,15 @@ class GemmFusion:
     partition: Partition | None = None
     r: int = 1
 
-    @property
+    @functools.cached_property
     def k(self) -> int:
         return sum(loop.extent for loop in self.loops)
 
-    @property
+    @functools.cached_property
     def products(self) -> int:
         return len(self.loops[0].lhs)
 
-    @property
+    @functools.cached_property
     def operand_type(self) -> DType:
         return self.loops[0].lhs[0].dtype
 

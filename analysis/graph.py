@@ -59,7 +59,7 @@ class Value:
         return dtypes.spell(self.shape, self.dtype)
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
 class Op:
     """One primitive applied to values. `eqn` gives its source line, names and context."""
 
@@ -71,10 +71,10 @@ class Op:
     source: Any
     effects: bool = False
     dead: bool = False
+    name: str = dataclasses.field(init=False)
 
-    @property
-    def name(self) -> str:
-        return self.primitive.name
+    def __post_init__(self) -> None:
+        self.name = self.primitive.name
 
     @property
     def output(self) -> Value:

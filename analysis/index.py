@@ -144,14 +144,16 @@ class Index(Term):
 
     def rebuilt(self, *fields: Any) -> Index:
         terms, offset = fields
-        return total((part * stride for part, stride in terms), offset)
+        return _joined(_combine(terms, offset))
 
     def __add__(self, other: Index | int) -> Index:
+        if type(other) is int:
+            return Index(self.terms, self.offset + other)
         return total((self, Index.of(other)))
 
     def __mul__(self, factor: int) -> Index:
-        if factor == 0:
-            return ZERO
+        if factor in (0, 1):
+            return self if factor else ZERO
         factor = int(factor)
         return Index(tuple((a, s * factor) for a, s in self.terms), self.offset * factor)
 
@@ -162,7 +164,7 @@ class Index(Term):
         return self * -1
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + -Index.of(other)
+        return _joined(_combine(((self, 1), (Index.of(other), -1))))
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
@@ -187,6 +189,7 @@ class Index(Term):
 ZERO = Index((), 0)
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def coordinate(name: str, extent: int) -> Index:
     """A coordinate that runs from 0 to `extent - 1`. An axis of size 1 is just zero."""
     return Index.of(Var(name, 0, extent - 1))
@@ -199,18 +202,25 @@ def _sorted(strides: Mapping[Atom, int], offset: int) -> Index:
     return Index(tuple(terms), offset)
 
 
-def _add(parts: Iterable[Index], offset: int = 0) -> Index:
+def _combine(multiples: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
     strides: dict[Atom, int] = {}
-    for part in parts:
-        offset += part.offset
+    for part, factor in multiples:
+        offset += part.offset * factor
         for atom, stride in part.terms:
-            strides[atom] = strides.get(atom, 0) + stride
+            strides[atom] = strides.get(atom, 0) + stride * factor
     return _sorted(strides, offset)
+
+
+def _add(parts: Iterable[Index], offset: int = 0) -> Index:
+    return _combine(((part, 1) for part in parts), offset)
 
 
 def total(parts: Iterable[Index], offset: int = 0) -> Index:
     """A sum, in which neighbouring digits of one number are joined again."""
-    index = _add(parts, offset)
+    return _joined(_add(parts, offset))
+
+
+def _joined(index: Index) -> Index:
     strides = dict(index.terms)
     for atom, stride in index.terms:
         if not isinstance(atom, Mod) or len(strides) == 1:
@@ -278,7 +288,8 @@ def substitute[T](roots: T, values: Mapping[str, Index]) -> T:
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     """The row-major address of `coordinates` in an array of `shape`."""
-    return total(c * math.prod(shape[d + 1 :]) for d, c in enumerate(coordinates))
+    strides = (int(math.prod(shape[d + 1 :])) for d in range(len(coordinates)))
+    return _joined(_combine(zip(coordinates, strides, strict=True)))
 
 
 def unflatten(address: Index, shape: Sequence[int]) -> tuple[Index, ...]:

@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from analysis import dtypes, movement, products, reductions, support
 from analysis.graph import Op, Value
 from analysis.reasons import Refusal
@@ -197,5 +199,5 @@ class Site:
                 (op.primitive, *op.params.items(), *map(number.get, op.inputs), demand(op.output))
                 for op in self.ops
             ),
-            tuple((v.aval, None if v.scalar is None else repr(v.scalar)) for v in self.values),
+            tuple((v.aval, v.scalar is None or np.array(v.scalar).tobytes()) for v in self.values),
         )

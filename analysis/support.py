@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 
 from jax import lax
 
@@ -21,8 +22,17 @@ AUTOMATIC_MESH = Refusal(
 )
 
 
+_OBSTACLES: weakref.WeakKeyDictionary[Op, Refusal | None] = weakref.WeakKeyDictionary()
+
+
 def obstacle(op: Op) -> Refusal | None:
-    """Why no kernel can hold `op`, if none can."""
+    """Why no kernel can hold `op`, if none can. Every product near it asks."""
+    if op not in _OBSTACLES:
+        _OBSTACLES[op] = _find_obstacle(op)
+    return _OBSTACLES[op]
+
+
+def _find_obstacle(op: Op) -> Refusal | None:
     if op.name not in _KNOWN:
         if op.name == "gemm_fusion":
             return Refusal("it is another kernel")

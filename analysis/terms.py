@@ -6,6 +6,7 @@ a subexpression that appears twice is emitted once.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -16,6 +17,8 @@ from typing import Any, cast, dataclass_transform
 
 _INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
+# Most terms are dropped at once and soon wanted again, with all that was cached on them.
+_RECENT: collections.deque[Any] = collections.deque(maxlen=1 << 14)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -30,6 +33,7 @@ class _Interning(type):
         if term is None:
             with _LOCK:
                 term = _INTERNED.setdefault(key, super().__call__(*fields))
+            _RECENT.append(term)
         return term
 
 
@@ -64,7 +68,7 @@ class Term(metaclass=_Interning):
 
 
 def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, Term | type)
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Term)
 
 
 def _terms_in(value: Any) -> Iterator[Term]:
@@ -115,6 +119,8 @@ def rewrite[T](roots: T, rule: Callable[[Any], Any]) -> T:
     done: dict[Term, Any] = {}
 
     def visit(value: Any) -> Any:
+        if type(value) is int:
+            return value
         if isinstance(value, Term):
             if value not in done:
                 new = rule(value)

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, DType
 from analysis.guard import ALWAYS, Guard
-from analysis.index import ZERO, Index, coordinate, substitute
+from analysis.index import ZERO, Index, Var, coordinate, substitute
 from analysis.nodes import Load
 from pallas_kernels import formats
 from pallas_kernels.mosaic.machine import Matrix, Reg, Static
@@ -119,13 +119,12 @@ def contiguous(address: Index, guard: Guard, lane: str, extent: int, count: int)
 
 
 def _repeat(address: Index, lane: str, extent: int) -> int:
+    """How many consecutive lanes share an address."""
+    if all(isinstance(atom, Var) for atom, _ in address.part(lane).terms):
+        return 1
     for count in (8, 4, 2):
         split = coordinate(lane, extent // count) * count + coordinate("element", count)
-        if (
-            extent > count
-            and lane in address.names
-            and "element" not in substitute(address, {lane: split}).names
-        ):
+        if extent > count and "element" not in substitute(address, {lane: split}).names:
             return count
     return 1
 
