@@ -4,80 +4,108 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 import json
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import scipy.optimize
+from jax.extend import core
 
 from analysis import idioms, summary
 from analysis.driver import Grow, fuse_products
+from analysis.gemm import GemmFusion
 from analysis.graph import Graph
-from analysis.grow import PARTS
+from analysis.grow import PARTS, Growth
 from analysis.reasons import Refusal
 from benchmarks import shapes
 from fusion import baseline
-from pallas_kernels.config import MosaicConfig, TritonConfig
+from pallas_kernels import timing
+from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.device import H100
 from pallas_kernels.mosaic import costs as mosaic
 from pallas_kernels.mosaic.kernel import MosaicKernel
 from pallas_kernels.program import oriented
 from pallas_kernels.triton import costs as triton
+from pallas_kernels.work import Work
 
 # No benchmark has prologues heavy enough to show these, so they keep their reasoned values.
 _HELD = {"throughput", "exact", "chase"}
-_STIFFNESS = 0.25  # How strongly a constant is held to its present value.
+_STIFFNESS = 0.001  # How strongly a constant is held to its present value.
+_REGRET = 8  # The weight of a bad choice, against that of a bad estimate.
+_STEPS = (0.3, 0.1, 0.03, 0.2, 0.05, 0.015, 0.1, 0.03, 0.01)  # In the logarithm of a constant.
+_DOUBT = 0.008  # Kernels whose estimates are this close to the least might be chosen.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    backend: str
-    model: Callable[[], float]
-    outside: float  # XLA's kernels for the parts that were not absorbed.
+    """One kernel's measured `seconds`, which should be `model() + outside`."""
+
+    case: str
+    gemm: GemmFusion
+    config: Config
+    work: Work
+    outside: float
     seconds: float
-    weight: float
+
+    def model(self) -> float:
+        costs: Any = mosaic if self.config.backend == "mosaic" else triton
+        return costs.seconds(self.gemm, self.config, self.work, H100)
+
+    @property
+    def weight(self) -> float:
+        """Long kernels are measured more exactly, and matter more."""
+        return 3 if self.seconds > 4e-5 else 1
 
 
-def _sample(grow: Grow, variant: dict[str, Any], weight: float) -> Sample:
-    (chosen,) = variant["chosen"]
-    fusion = grow(frozenset(chosen["parts"])).fusion
-    passes = baseline.pass_seconds(grow(PARTS), H100)
+def _sample(case: str, grow: Grow, chosen: dict[str, Any], seconds: float) -> Sample:
+    gemm = grow(frozenset(chosen["parts"])).fusion
+    config: Config
     if chosen["backend"] == "mosaic":
         config = MosaicConfig(**chosen["config"])
-        work = mosaic.work(MosaicKernel(fusion, config, H100, "probe", False).plan)
-        model = functools.partial(mosaic.seconds, fusion, config, work, H100)
+        work = mosaic.work(MosaicKernel(gemm, config, H100, "probe", False).plan)
     else:
-        tiling = TritonConfig(**chosen["config"])
-        work = triton.work(oriented(fusion, tiling))
-        model = functools.partial(triton.seconds, fusion, tiling, work, H100)
+        config = TritonConfig(**chosen["config"])
+        work = triton.work(oriented(gemm, config))
+    passes = baseline.pass_seconds(grow(PARTS), H100)
     outside = sum(time for part, time in passes.items() if part not in chosen["parts"])
-    return Sample(chosen["backend"], model, outside, variant["seconds"], weight)
+    return Sample(case, gemm, config, work, outside, seconds)
+
+
+def _alone(sample: Sample, kernels: Sequence[tuple[str, float]]) -> Iterator[Sample]:
+    """One of a program's several products, if its kernel can be told from the others."""
+    gemm = sample.gemm
+    times = [time for name, time in kernels if f"_{gemm.m}x{gemm.n}x{gemm.k}" in name]
+    if len(times) == 1 and sample.config.split_k == 1:
+        case, others = f"{sample.case} {gemm.digest}", timing.helpers(gemm, sample.config, H100)
+        yield dataclasses.replace(sample, case=case, outside=-others, seconds=times[0])
+
+
+def _replayed(case: str, jaxpr: core.Jaxpr, variant: dict[str, Any]) -> Iterator[Sample]:
+    choices, found = {chosen["key"]: chosen for chosen in variant["chosen"]}, []
+
+    def choose(grow: Grow) -> tuple[Growth, None]:
+        if (chosen := choices.get(grow(PARTS).fusion.digest)) is None:
+            raise Refusal("XLA ran it")
+        found.append(_sample(case, grow, chosen, variant["seconds"]))
+        return grow(frozenset(chosen["parts"])), None
+
+    graph = Graph(jaxpr)
+    idioms.restate(graph)
+    fused, declined = fuse_products(graph, choose, {})
+    for sample in found:
+        yield from _alone(sample, variant["kernels"]) if fused[1:] or declined else [sample]
 
 
 def samples(record: dict[str, Any]) -> Iterator[Sample]:
-    """The measurements of one record, if its program has a single product."""
-    name, _, sizes = record["task"][0].partition(":")
-    workload = shapes.WORKLOADS[name]
-    extents = tuple(map(int, sizes.split(","))) if sizes else workload.full
-    graph = Graph(
-        summary.trace(workload.fn, jax.eval_shape(lambda: shapes.arguments(name, extents)))
-    )
-    idioms.restate(graph)
-    grows: list[Grow] = []
-
-    def keep(grow: Grow) -> Any:
-        grows.append(grow)
-        raise Refusal("it is only being looked at")
-
-    fuse_products(graph, keep, {})
+    """The measurements of one record."""
+    case = record["task"][0]
+    specs = jax.eval_shape(lambda: shapes.case(case)[1])
+    jaxpr = summary.trace(shapes.WORKLOADS[case.partition(":")[0]].fn, specs)
     for variant in record.get("variants", {}).values():
-        if len(grows) == 1 and variant.get("chosen"):
-            # Long kernels are measured more exactly, and matter more.
-            yield _sample(grows[0], variant, weight=3 if variant["seconds"] > 4e-5 else 1)
+        if variant.get("chosen"):
+            yield from _replayed(case, jaxpr, variant)
 
 
 def fit(constants: dict[str, float], measured: Sequence[Sample]) -> float:
@@ -91,13 +119,30 @@ def fit(constants: dict[str, float], measured: Sequence[Sample]) -> float:
         constants.update(zip(names, (start * np.exp(change)).tolist(), strict=True))
         return np.log([(s.model() + s.outside) / s.seconds for s in measured])
 
-    def residuals(change: np.ndarray) -> np.ndarray:
-        return np.concatenate([weights * errors(change), _STIFFNESS * change])
+    _, cases = np.unique([sample.case for sample in measured], return_inverse=True)
+    times = np.log([sample.seconds for sample in measured])
 
-    best = scipy.optimize.least_squares(
-        residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.15, max_nfev=8
-    )
-    return float(errors(best.x).std())
+    def above_least(x: np.ndarray) -> np.ndarray:
+        least = np.full(len(x), np.inf)
+        np.minimum.at(least, cases, x)
+        return x - least[cases]
+
+    def badness(change: np.ndarray) -> float:
+        error = errors(change)
+        # What counts most is the time lost to a product's best kernel by those it might get.
+        odds = np.exp(-above_least(times + error) / _DOUBT)
+        regret = odds / np.bincount(cases, odds)[cases] * above_least(times)
+        misses = np.hypot(error, 0.1) + _REGRET * regret
+        return float(np.average(misses, weights=weights) + _STIFFNESS * change @ change)
+
+    # Choices flip, so there is no gradient to follow. One constant moves at a time.
+    best = np.zeros(len(names))
+    least = badness(best)
+    for size in _STEPS:
+        for step in (*np.eye(len(names)) * size, *np.eye(len(names)) * -size):
+            while (value := badness(best + step)) < least:
+                best, least = best + step, value
+    return float(errors(best).std())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -108,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ]
     measured = [sample for line in lines for sample in samples(json.loads(line))]
     for backend, constants in (("mosaic", mosaic.FIT), ("triton", triton.FIT)):
-        if own := [sample for sample in measured if sample.backend == backend]:
+        if own := [sample for sample in measured if sample.config.backend == backend]:
             spread = fit(constants, own)
             print(f"{backend}: {len(own)} kernels, within a factor of {np.exp(spread):.2f}")
             print(json.dumps({name: float(f"{value:.3g}") for name, value in constants.items()}))

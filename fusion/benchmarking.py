@@ -82,7 +82,7 @@ def _setting(interpret: bool) -> str:
     if interpret:
         return "Any kernel was interpreted on the CPU, so the times say nothing about a GPU."
     if gpu := targets.present():
-        return f"On {gpu.name}: the sum of the kernels' times, from a cold L2."
+        return f"On {gpu.name}: the sum of the kernels' and copies' times, from a cold L2."
     return f"On {jax.default_backend()} there are no kernels, so XLA ran both versions."
 
 

@@ -19,9 +19,9 @@ from pallas_kernels.config import Config
 from pallas_kernels.device import Device
 from pallas_kernels.triton import launch
 
-# A kernel must be expected to take at most this share of XLA's time.
-# The model was fitted on 16-bit operands on one kind of GPU, and is trusted less beyond that.
-_MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.8, 0.6
+# A kernel must be expected to take at most this share of XLA's time. The model is most exact for
+# long kernels. It was fitted on 16-bit operands on one kind of GPU, and is trusted less elsewhere.
+_LONG_MARGIN, _MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.82, 0.8, 0.6
 # Work left outside a kernel also holds an array in memory, so it loses a near tie.
 _OUTSIDE_PENALTY = 1.1
 _REFINED = 6
@@ -128,7 +128,9 @@ def _limit(growth: Growth, xla: float, device: Device) -> float:
     if not device.measured:
         return xla * _UNMEASURED_MARGIN - timing.LAUNCH
     if any(array.dtype in (BF16, F16) for array in growth.operands):
-        return xla * _MARGIN
+        # For the shortest kernels, even a wrong guess costs less than a launch.
+        short = min(xla * _MARGIN + 0.7 * timing.LAUNCH, xla)
+        return max(short, xla * _LONG_MARGIN - 2 * timing.LAUNCH)
     return xla * _OTHER_TYPES_MARGIN - timing.LAUNCH
 
 

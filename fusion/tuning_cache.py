@@ -82,11 +82,12 @@ class Entry:
         return min(filter(self._matches, candidates), key=self._novelty, default=candidates[0])
 
     def _matches(self, candidate: Candidate) -> bool:
+        """Each tiling is offered under one band only, which a later release may change."""
         config = candidate.config
         return (
             config is not None
             and (config.backend, sorted(candidate.growth.parts)) == (self.backend, self.parts)
-            and self.config.items() <= vars(config).items()
+            and (self.config | {"band": config.band}).items() <= vars(config).items()
         )
 
     def _novelty(self, candidate: Candidate) -> int:

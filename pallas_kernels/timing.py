@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 
 from analysis.gemm import GemmFusion
@@ -21,7 +22,7 @@ def power_above(n: float) -> int:
 
 def overlapped(*times: float) -> float:
     """The time of activities that overlap, but not perfectly when they are about as long."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return math.hypot(*[time**3 for time in times]) ** (1 / 3)
 
 
 def xla_pass(size: float, device: Device) -> float:
@@ -92,6 +93,21 @@ def least_bytes(fusion: GemmFusion) -> int:
     return read + sum(result.array.nbytes for result in fusion.results)
 
 
+def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
+    """The partial sums or reductions that a kernel leaves for XLA to finish."""
+    if config.split_k > 1:
+        return 4.0 * config.split_k * fusion.results[0].array.size
+    reduced = sum(result.reduction is not None for result in fusion.results)
+    return reduced and 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
+
+
+def helpers(fusion: GemmFusion, config: Config, device: Device) -> float:
+    """The seconds of XLA's kernels around a kernel: for its table, and to finish its results."""
+    partial = _partial_bytes(fusion, config)
+    launches = 2 * bool(fusion.partition) + any(r.reduction == "exp_sum" for r in fusion.results)
+    return launches * LAUNCH + (xla_pass(partial, device) if partial else 0)
+
+
 def finish(
     fusion: GemmFusion,
     config: Config,
@@ -101,15 +117,7 @@ def finish(
     bandwidth: float,
 ) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
-    partial = 0.0
-    if config.split_k > 1:
-        partial = 4.0 * config.split_k * fusion.results[0].array.size
-    elif reduced := sum(result.reduction is not None for result in fusion.results):
-        partial = 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
-    memory = (least_bytes(fusion) + partial) / (bandwidth * device.bandwidth)
-    others = xla_pass(partial, device) if partial else 0
-    others += LAUNCH * 2 * bool(fusion.partition) + LAUNCH * any(
-        r.reduction == "exp_sum" for r in fusion.results
-    )
-    return start + overlapped(compute, memory) + others
+    moved = least_bytes(fusion) + _partial_bytes(fusion, config)
+    memory = moved / (bandwidth * device.bandwidth)
+    return start + overlapped(compute, memory) + helpers(fusion, config, device)

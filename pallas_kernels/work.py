@@ -26,10 +26,14 @@ _COSTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """For each element of the operands on one side: bytes loaded, and instructions."""
+    """For each element of the operands on one side: bytes loaded, and instructions.
+
+    `straddles` says, from 0 to 1, how badly the rows that are loaded cross lines of the cache.
+    """
 
     size: float
     instructions: float
+    straddles: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Work:
     scattered: accesses of the epilogue, for each element, that are not in whole lines.
     passes: products on the tensor cores for each that the program has.
     crowded: whether the epilogue needs many registers, to both store and reduce whole rows.
+    loads: tiles that the epilogue reads from memory.
     serial: whether the tensor cores wait while operands are computed.
     """
 
@@ -53,6 +58,7 @@ class Work:
     scattered: float = 0
     passes: float = 1
     crowded: bool = False
+    loads: float = 0
 
 
 def instructions(roots: object) -> float:

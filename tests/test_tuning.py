@@ -159,6 +159,7 @@ def test_an_entry_survives_a_new_field_and_never_yields_an_unknown_kernel():
     entry = Entry.of(wanted, 1, 2)
     older = {name: value for name, value in entry.config.items() if name != "split_k"}
     assert dataclasses.replace(entry, config=older).pick(offered) is wanted
+    assert dataclasses.replace(entry, config=older | {"band": 5}).pick(offered) is wanted
     for change in ({"block_m": -1}, {"removed": 1}, {"stages": [2]}):
         assert dataclasses.replace(entry, config=entry.config | change).pick(offered) is offered[0]
 

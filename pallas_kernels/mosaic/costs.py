@@ -7,24 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from analysis import dtypes
 from analysis.dtypes import DType
 from analysis.gemm import GemmFusion
 from analysis.guard import ALWAYS
+from analysis.index import ZERO, substitute
 from analysis.nodes import Load
 from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic.epilogue import has_lines
+from pallas_kernels.mosaic.epilogue import comes_in_lines, has_lines
 from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route
 from pallas_kernels.mosaic.repack import unaligned_inputs
-from pallas_kernels.mosaic.tiles import contiguous
+from pallas_kernels.mosaic.tiles import Tile, contiguous
 from pallas_kernels.outputs import Reduce, Store
 from pallas_kernels.program import lanes_of, oriented
-from pallas_kernels.schedule import ceil_div
 from pallas_kernels.work import Side, Work, instructions
 
 _STAGES = 8  # Or as many as fit.
@@ -32,12 +33,14 @@ _GATHER = 14  # Instructions' worth of time for an element of an operand from gl
 
 
 FIT = {
-    "clock": 0.886, "bandwidth": 0.943, "start": 1.73, "cluster_start": 2.59, "step": 25.5,
-    "narrowest": 27.6, "unit": 30.6, "issue": 1.96, "throughput": 1.15, "blocked16": 0.686,
-    "blocked32": 0.785, "blocked64": 1.03, "serial": 324.0, "serial_issue": 6.88, "tma_rate": 50.4,
-    "copy_rate": 41.6, "multicast": 0.324, "latency": 2070.0, "chase": 750.0, "tile": 788.0,
-    "epilogue": 2.45, "shared_epilogue": 1.06, "scattered": 27.3, "store_rate": 56.5,
-    "memory_rate": 50.9, "together": 1.16, "interference": 0.064,
+    "clock": 0.785, "bandwidth": 0.976, "start": 1.94, "cluster_start": 0.9, "step": 82.2,
+    "narrowest": 19.8, "straddle": 0.8, "issue": 2.92, "throughput": 1.15, "blocked16": 1.2,
+    "blocked32": 0.985, "blocked64": 1.03, "serial": 163.0, "serial_issue": 10.0, "tma_rate": 52.1,
+    "copy_rate": 44.6, "multicast": 0.186, "latency": 2490.0, "chase": 750.0, "tile": 357.0,
+    "epilogue": 2.92, "shared_epilogue": 1.33, "scattered": 42.5, "store_rate": 50.6,
+    "memory_rate": 84.5, "together": 1.12, "shared_rate": 159.0, "power": 0.000664,
+    "cluster_step": 30.0, "uneven": 0.826, "taking_turns": 0.98, "ceaseless": 1.12,
+    "beside": 0.0886, "partial": 1.0, "panel": 1140.0,
 }  # fmt: skip
 
 
@@ -87,7 +90,7 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
         )
         config = dataclasses.replace(config, band=timing.band(turned, config))
         for split_k in timing.splits(turned, config, device.cores * rings):
-            yield dataclasses.replace(config, split_k=split_k)
+            yield config if split_k == 1 else dataclasses.replace(config, split_k=split_k)
         if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
                 if extent > block:
@@ -99,11 +102,20 @@ def _widening(dtype: DType) -> float:
     return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
 
 
-def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float]:
-    """For each element of a tile: instructions, and accesses that are not in whole lines."""
+def _straddles(tile: Tile) -> float:
+    """How badly a tile's rows cross lines of the cache: 1 if even its 32-byte sectors."""
+    if tile.layout.rows == 1:
+        return 0
+    alignment = substitute(tile.address, {"column": ZERO}).alignment * tile.itemsize
+    return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else 0.4
+
+
+def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]:
+    """For each element of a tile: instructions, accesses not in whole lines, and loads."""
     values = [store.value for store in stores]
     count = instructions(values)
-    scattered = sum(len(lanes_of(load)) > 1 for load in find(values, Load)) / 3
+    loads = [load for load in find(values, Load) if len(lanes_of(load)) > 1]
+    scattered = sum(not comes_in_lines(plan, load) for load in loads) / 2
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
@@ -112,7 +124,7 @@ def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float]:
             scattered += 1 if not has_lines(plan, store) else 0 if aligned else 0.5
         elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
             scattered += 0.6  # Rows are spread over threads, which must exchange them.
-    return count, scattered
+    return count, scattered, len(loads)
 
 
 def work(plan: Plan) -> Work:
@@ -127,21 +139,24 @@ def work(plan: Plan) -> Work:
         return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
 
     for lane, block, name in (("i", config.block_m, "a"), ("j", config.block_n, "b")):
-        size = count = 0.0
+        size = count = straddles = 0.0
         for stretch in plan.stretches:
             share = stretch.k.loop.extent / plan.fusion.k
             layouts = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
             size += share * sum(t.rows * t.width for t in layouts) / (block * config.block_k)
+            straddles += share * max(
+                (_straddles(t) for t in stretch.tiles if lane in t.lanes), default=0
+            )
             types = [tile.dtype for tile in stretch.tiles]
             count += share * cost({getattr(p, name) for p in stretch.products}, types)
-        sides[lane] = Side(size, count)
+        sides[lane] = Side(size, count, straddles)
     stores = plan.outputs.stores
     # Of the branches that hold pieces of the product, a tile usually takes one.
     branches = plan.outputs.branches
     shares = [1 if guard is ALWAYS else 1 / len(branches.keys() - {ALWAYS}) for guard in branches]
     costs = [_epilogue(plan, branch) for branch in branches.values()]
-    epilogue, scattered = (
-        sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in (0, 1)
+    epilogue, scattered, loads = (
+        sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in range(3)
     )
     epilogue += instructions(plan.outputs.summed)
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
@@ -161,78 +176,109 @@ def work(plan: Plan) -> Work:
         scattered,
         passes,
         crowded,
+        loads,
     )
 
 
-def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
-    fusion, fit = oriented(fusion, config), FIT
-    m, n, k = config.block_m, config.block_n, config.block_k
+def _stages(config: MosaicConfig, work: Work, device: Device) -> float:
+    stage = (config.block_m * work.lhs.size + config.block_n * work.rhs.size) * config.block_k
+    return min((device.shared_memory - 20000) // max(stage * config.rings, 1), config.stages)
+
+
+def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> bool:
+    """Whether a config is short of stages or registers, or loads rows of half a line."""
+    columns = config.block_n * fusion.products
+    sums = config.block_m * columns // (1 if config.pingpong else 2)
+    return bool(
+        _stages(config, work, device) <= config.rings
+        or (config.rings > 1 and (work.copies or columns > 128))
+        or (sums > 128 * 128 and (work.copies or work.lhs.instructions or work.crowded))
+        or config.block_k * fusion.operand_type.itemsize / work.passes < 128
+    )
+
+
+def _step(
+    fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device, beside: float
+) -> tuple[float, float]:
+    """The cycles of one step of k, and those that two rings could not hide from each other.
+
+    `beside` is the bytes of an epilogue that move meanwhile.
+    """
+    fit, m, n, k = FIT, config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize / work.passes
     sharing = 1 if config.pingpong else 2  # Warpgroups at work on one tile.
-    left, right = m * k * work.lhs.size, n * k * work.rhs.size
-    stages = min(
-        (device.shared_memory - 20000) // max((left + right) * config.rings, 1), config.stages
-    )
-    if stages <= config.rings or (config.rings > 1 and (work.copies or columns > 128)):
-        return float("inf")
-    if m * columns // sharing > 128 * 128 and (
-        work.copies or work.lhs.instructions or work.crowded
-    ):
-        return float("inf")
-
-    if k * size < 128:  # Rows of half a line waste memory's bursts.
-        return float("inf")
-
     in_registers = work.lhs.instructions > 0 and size == 2
     # A narrow wgmma waits for its left operand, from shared memory or from registers.
     narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
     tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2 * work.passes
     issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
-    alone = fit["step"] + tensor / sharing  # One warpgroup's own chain of work.
+    alone = tensor / sharing  # One warpgroup's own chain of work.
     if work.serial:
         alone += fit["serial"] + issue / sharing * fit["serial_issue"]
     elif in_registers:
         unit = min(config.unit_k, k * m // sharing // 128)
-        alone = (
-            fit["step"]
-            + tensor / sharing * fit[f"blocked{max(unit, 16)}"]
-            + issue / sharing * fit["issue"]
-        )
-        alone += m / sharing / 64 * k / unit * fit["unit"]
-    shared = {"": 0.0, "m": right, "n": 0.0 if work.copies else left}[config.cluster]
-    feed = (left + right - shared * fit["multicast"]) / fit[
-        "copy_rate" if work.copies else "tma_rate"
-    ]
-    latency = max(fit["latency"] / (stages - 1), fit["chase"] * work.chases)
-    main = timing.overlapped(
-        tensor, alone, issue * fit["throughput"], feed, latency
-    ) * timing.steps(fusion, config)
+        alone = alone * fit[f"blocked{max(unit, 16)}"] + issue / sharing * fit["issue"]
 
-    elements = m * n / 128
-    epilogue = (
-        fit["tile"]
-        + elements * work.epilogue * fit["epilogue" if config.pingpong else "shared_epilogue"]
+    left, right = m * k * work.lhs.size, n * k * work.rhs.size
+    # Each 64 rows read all of the right operand from shared memory.
+    banks = (2 * left + right + m / 64 * columns * k * size * work.passes) / fit["shared_rate"]
+    left *= 1 + fit["straddle"] * work.lhs.straddles
+    right *= 1 + fit["straddle"] * work.rhs.straddles
+    shared = {"": 0.0, "m": right, "n": 0.0 if work.copies else left}[config.cluster]
+    fetched = left + right - shared * fit["multicast"]
+    feed = (fetched + beside) / fit["copy_rate" if work.copies else "tma_rate"]
+    if config.pingpong and not config.cluster:  # No pause lets the ring fill up.
+        feed *= fit["ceaseless"]
+    latency = max(fit["latency"] / (_stages(config, work, device) - 1), fit["chase"] * work.chases)
+
+    cycles = timing.overlapped(
+        tensor, fit["step"] + alone, issue * fit["throughput"], feed, banks, latency
     )
-    epilogue = epilogue * fusion.r + elements * work.scattered * fit["scattered"]
-    epilogue += timing.result_bytes(fusion) / timing.tiles(fusion, config) / fit["store_rate"]
-    turns = ceil_div(timing.tiles(fusion, config, config.cluster), device.cores)
+    cycles += fetched * fit["power"]  # What a GPU spends on moving data, it takes from its clock.
+    if not config.pingpong:
+        cycles += fit["cluster_step"] * bool(config.cluster)
+        cycles *= fit["taking_turns"] if m > 128 and not in_registers else 1
+    return cycles, timing.overlapped(tensor, feed) * fit["together"]
+
+
+def _ending(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) -> float:
+    """The cycles of a tile's epilogue, which reads and writes `moved` bytes."""
+    fit, elements = FIT, config.block_m * config.block_n / 128
+    pace = fit["epilogue" if config.pingpong else "shared_epilogue"]
+    panels = config.block_m // (64 if config.pingpong else 128) * math.ceil(config.block_n / 64)
+    return (
+        (fit["tile"] + elements * work.epilogue * pace) * fusion.r
+        + elements * work.scattered * fit["scattered"]
+        + panels * work.loads * fit["panel"]
+        + moved / fit["store_rate"]
+    )
+
+
+def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
+    fusion, fit = oriented(fusion, config), FIT
+    if _is_hopeless(fusion, config, work, device):
+        return math.inf
+    tiles, steps = timing.tiles(fusion, config), timing.steps(fusion, config)
+    moved = timing.result_bytes(fusion) / tiles
+    # One consumer's stores share L2 with the other's loads, and weigh more in parts of lines.
+    beside = moved * (fit["beside"] + fit["partial"] * min(work.scattered, 1)) * config.pingpong
+    main, together = (x * steps for x in _step(fusion, config, work, device, beside / steps))
+    epilogue = _ending(fusion, config, work, moved)
+
+    waves = timing.tiles(fusion, config, config.cluster) / device.cores
+    turns = waves + fit["uneven"] if fusion.partition and waves > 1 else math.ceil(waves)
     cycles = main + epilogue
     if config.rings > 1:
-        together = timing.overlapped(tensor, feed) * timing.steps(fusion, config) * fit["together"]
-        cycles = timing.overlapped(ceil_div(turns, 2) * cycles, turns * together + epilogue)
+        cycles = timing.overlapped(math.ceil(turns / 2) * cycles, turns * together + epilogue)
     elif config.pingpong:
-        cycles += (turns - 1) * timing.overlapped(
-            main + fit["interference"] * epilogue, (main + epilogue) / 2
-        )
+        cycles += (turns - 1) * timing.overlapped(main, cycles / 2)
     else:
         cycles *= turns
-    start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
     # Too few blocks cannot keep enough loads in flight to use all of the bandwidth.
-    busy = min(timing.tiles(fusion, config) / device.cores, 1)
-    cycles = timing.overlapped(
-        cycles, timing.least_bytes(fusion) / (busy * device.cores * fit["memory_rate"])
-    )
-    total = timing.finish(fusion, config, device, cycles * fit["clock"], start, fit["bandwidth"])
+    starved = timing.least_bytes(fusion) / (min(tiles, device.cores) * fit["memory_rate"])
+    cycles = timing.overlapped(cycles, starved) * fit["clock"]
+    start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
+    total = timing.finish(fusion, config, device, cycles, start, fit["bandwidth"])
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)

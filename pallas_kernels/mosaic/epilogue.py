@@ -31,6 +31,18 @@ def has_lines(plan: Plan, store: Store) -> bool:
     return fits and _runs(store.address, columns)
 
 
+def comes_in_lines(plan: Plan, load: Load) -> bool:
+    """Whether a panel of a load is read as whole lines, by the reverse of a store's way."""
+    plain = _panel_width(plan) == 64 and plan.row_order == 16 and load.dtype.itemsize == 2
+    is_tile = len(lanes_of(load)) == 2 and "accumulator" not in load.names
+    return plain and is_tile and contiguous(load.address, load.guard, "j", plan.config.block_n, 8)
+
+
+def _panel_width(plan: Plan) -> int:
+    whole = any(node.lane == "j" for node in find(plan.outputs.stores, Reduce))
+    return plan.config.block_n if whole or plan.config.block_n % 64 else 64
+
+
 def _runs(address: Index, columns: int) -> bool:
     """Whether each 8 columns are adjacent in memory."""
     element = coordinate("element", 8)
@@ -47,8 +59,7 @@ class Epilogue:
         self._plan, self._top, self._staging, self._first_output = plan, top, staging, first_output
         columns = plan.config.block_n
         self._has_room = plan.rows * columns * plan.fusion.products <= 128 * 128
-        whole = any(node.lane == "j" for node in find(plan.outputs.stores, Reduce))
-        self._width = columns if whole or columns % 64 else 64
+        self._width = _panel_width(plan)
         panels = [
             (first, fragments.columns(m, first, self._width))
             for first in range(0, columns, self._width)
@@ -113,7 +124,8 @@ class Epilogue:
     def _store_all(self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store]) -> None:
         scope = scope.nested()
         m, panels = scope.machine, self._scopes(scope, totals)
-        loads = [x for x in global_loads([s.value for s in stores]) if self._comes_in_lines(x)]
+        values = [store.value for store in stores]
+        loads = [load for load in global_loads(values) if comes_in_lines(self._plan, load)]
         row, column = m.thread % 32 // 8 + static(range(0, 16, 4)), m.thread % 8 * 8
 
         @functools.cache
@@ -126,9 +138,7 @@ class Epilogue:
 
         for number, (block, first, names) in enumerate(panels):
             current = lines(number)
-            if (
-                len(loads) <= 2 and self._has_room
-            ):  # Then the next panel's are already on their way.
+            if len(loads) <= 2 and self._has_room:  # The next panel's loads start now too.
                 lines(min(number + 1, len(panels) - 1))
             for load, words in zip(loads, current, strict=True):
                 m.synchronise("warp")
@@ -144,13 +154,6 @@ class Epilogue:
                 else:
                     at, mask = panel(store.address), panel.mask(store.guard)
                     scope.machine.store(memory, at, memory.itemsize, [panel(store.value)], mask)
-
-    def _comes_in_lines(self, load: Load) -> bool:
-        """Whether a panel of a load is read as whole lines, by the reverse of a store's way."""
-        plain = self._width == 64 and self._plan.row_order == 16 and load.dtype.itemsize == 2
-        extent = self._plan.config.block_n
-        is_tile = len(lanes_of(load)) == 2 and "accumulator" not in load.names
-        return plain and is_tile and contiguous(load.address, load.guard, "j", extent, 8)
 
     def _on_lines(self, scope: Scope, block: int, row: Reg, column: Reg) -> Scope:
         """A scope in which the thread is at `row` of its warp's 16, and at `column` of the tile."""

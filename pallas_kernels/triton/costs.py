@@ -38,10 +38,10 @@ _THIN = (
 
 
 FIT = {
-    "clock": 0.436, "bandwidth": 0.794, "start": 1.23, "exact": 20.0, "mma": 3.76,
-    "issue": 6.19, "hidden": 0.737, "load_rate": 24.1, "wait": 869.0, "computed_wait": 1890.0,
-    "exposed": 0.732, "step": 75.0, "epilogue": 4.77, "store_rate": 15.4, "tile": 2000.0,
-    "sharing": 0.449,
+    "clock": 0.382, "bandwidth": 0.89, "start": 1.37, "exact": 20.0, "mma": 1.59,
+    "issue": 6.69, "hidden": 0.672, "load_rate": 32.6, "wait": 1320.0, "computed_wait": 2770.0,
+    "exposed": 0.772, "step": 567.0, "epilogue": 7.25, "store_rate": 12.6, "tile": 1170.0,
+    "sharing": 0.601,
 }  # fmt: skip
 
 
