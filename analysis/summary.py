@@ -145,16 +145,27 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any]) -> core.Jaxpr:
-    """The jaxpr of `fn` from the array leaves of `args` to those of its result."""
+def close_over_static(
+    fn: Callable[..., Any], args: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`fn` as a function of the array leaves of `args`, and those leaves."""
     leaves, tree = jax.tree.flatten(tuple(args))
 
-    def flat(*arrays: Any) -> list[Any]:
+    def on_arrays(*arrays: Any) -> Any:
         fed = iter(arrays)
-        result = fn(*jax.tree.unflatten(tree, [next(fed) if is_array(x) else x for x in leaves]))
-        return [leaf for leaf in jax.tree.leaves(result) if is_array(leaf)]
+        return fn(*jax.tree.unflatten(tree, [next(fed) if is_array(x) else x for x in leaves]))
 
-    return compat.trace(flat, [leaf for leaf in leaves if is_array(leaf)])
+    return on_arrays, array_leaves(leaves)
+
+
+def array_leaves(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any]) -> core.Jaxpr:
+    """The jaxpr of `fn` from the array leaves of `args` to those of its result."""
+    on_arrays, arrays = close_over_static(fn, args)
+    return compat.trace(lambda *arrays: array_leaves(on_arrays(*arrays)), arrays)
 
 
 # Primitives whose bodies run on whole arrays, as their caller does.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from analysis.summary import is_array
+from analysis.summary import array_leaves, close_over_static
 from fusion import oracle
 
 # Several bf16 roundings that fall differently stay below this, and a misplaced tile does not.
@@ -21,8 +21,7 @@ def on_arrays(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[OnArrays, li
     """`fn` from its array arguments to its array results, and those arguments on the device."""
     if not callable(fn):
         raise TypeError(f"Expected a function and then its arguments, but got {fn!r}.")
-    tree: Any = jax.tree.structure(tuple(args))
-    leaves = jax.tree.leaves(tuple(args))
+    closed, leaves = close_over_static(fn, args)
     for leaf in leaves:
         if isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref | jax.core.Tracer):
             raise TypeError(
@@ -30,12 +29,10 @@ def on_arrays(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[OnArrays, li
             )
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
-        fed = iter(arrays)
-        result = fn(*tree.unflatten(next(fed) if is_array(leaf) else leaf for leaf in leaves))
-        return [_numeric(leaf) for leaf in jax.tree.leaves(result) if is_array(leaf)]
+        return list(map(_numeric, array_leaves(closed(*arrays))))
 
     flat.__name__ = flat.__qualname__ = getattr(fn, "__name__", "function")
-    return flat, [jnp.asarray(leaf) for leaf in leaves if is_array(leaf)]
+    return flat, list(map(jnp.asarray, leaves))
 
 
 def _numeric(x: jax.Array) -> jax.Array:

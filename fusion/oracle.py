@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from analysis.summary import close_over_static
 from fusion.oracle_rules import cast, is_float, widen
 from fusion.oracle_runs import Interpreter, Runs, rounding_error, spread
 
@@ -55,7 +56,7 @@ def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
 
     With `tf32`, f32 products below the highest precision may drop bits as a GPU's do.
     """
-    on_arrays, arrays = _close_over_static(fn, args)
+    on_arrays, arrays = close_over_static(fn, args)
     jaxpr, types = jax.make_jaxpr(on_arrays, return_shape=True)(*arrays)
     # NumPy arguments take the types that JAX gives them, which may be narrower.
     inputs = [
@@ -85,7 +86,7 @@ def check(
     `baseline` is plain JAX's result, by default `jax.jit(fn)(*args)`.
     """
     if baseline is None:
-        on_arrays, arrays = _close_over_static(fn, args)
+        on_arrays, arrays = close_over_static(fn, args)
         baseline = jax.jit(on_arrays)(*arrays)
     compare(evaluate(fn, *args, tf32=tf32), result, baseline)
 
@@ -127,18 +128,6 @@ def _relative_difference(a: jax.Array, b: jax.Array) -> jax.Array:
     peak = jnp.maximum(jnp.max(jnp.abs(a), initial=0), jnp.max(jnp.abs(b), initial=0))
     error, size = (jnp.sum(jnp.abs(x / jnp.where(peak > 0, peak, 1)) ** 2) for x in (a - b, b))
     return jnp.where(agree, jnp.where(error == 0, 0, jnp.sqrt(error / size)), jnp.inf)
-
-
-def _close_over_static(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable, list[Any]]:
-    """`fn` as a function of its array leaves, which are all that `fuse` traces."""
-    leaves, tree = jax.tree.flatten(tuple(args))
-    slots = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | np.generic)]
-
-    def on_arrays(*arrays: Any) -> Any:
-        traced = dict(zip(slots, arrays, strict=True))
-        return fn(*jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)]))
-
-    return on_arrays, [leaves[i] for i in slots]
 
 
 def _numeric(x: Any) -> np.ndarray:

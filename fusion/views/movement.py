@@ -6,6 +6,7 @@ import itertools
 
 from analysis.summary import Access
 from fusion.views.markup import Html, tag
+from pallas_kernels.schedule import ceil_div
 
 _WIDTH, _TOP, _BOTTOM, _MOST_STEPS = 150, 4, 42, 16
 
@@ -22,7 +23,7 @@ def _tracks(access: Access, block_k: int, steps: int) -> list[list[int]]:
 
 def plot(access: Access, block_k: int) -> Html:
     """A staircase for a pointer that moves, and a level line for a broadcast."""
-    total = -(-access.extents["k"] // block_k)
+    total = ceil_div(access.extents["k"], block_k)
     steps = min(total, _MOST_STEPS)
     tracks = _tracks(access, block_k, steps)
     if not tracks:
