@@ -1,14 +1,13 @@
 """What the tests of `fuse` itself share: real kernels on a GPU, interpreted ones elsewhere."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import fusion
-from tests.harness import ON_GPU, assert_same
+from tests.harness import ON_GPU, assert_same, kernels
 
 fuse = functools.partial(fusion.fuse, backend="triton", interpret=not ON_GPU, strict=True)
 
@@ -16,12 +15,6 @@ fuse = functools.partial(fusion.fuse, backend="triton", interpret=not ON_GPU, st
 def integers(*shape, seed=0, dtype=jnp.float32):
     """Values so small that sums of their products are exact, in any order and in TF32."""
     return jnp.asarray(np.random.default_rng([seed, *shape]).integers(-1, 2, shape), dtype)
-
-
-def kernels(lowered):
-    """The line of each kernel launch in a lowered program."""
-    launch = re.compile(r"custom_call @(xla_ffi_python_|triton_kernel_call|mosaic_gpu)")
-    return list(filter(launch.search, lowered.as_text().splitlines()))
 
 
 def check(fused, plain, *args):

@@ -35,3 +35,9 @@ def kernel_calls(compiled):
     """The lines of the compiled program that launch one of our kernels."""
     targets = ('custom_call_target="mosaic_gpu', 'custom_call_target="triton_kernel_call')
     return [line for line in compiled.as_text().splitlines() if any(t in line for t in targets)]
+
+
+def backends(compiled):
+    """The back end of each launch. Even under `strict=True`, Triton takes what Mosaic cannot."""
+    calls = kernel_calls(compiled)
+    return ["mosaic" if 'custom_call_target="mosaic' in call else "triton" for call in calls]

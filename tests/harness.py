@@ -69,6 +69,12 @@ def fused(fn, backend):
     return jax.jit(fusion.fuse(fn, backend=backend, strict=True, interpret=not ON_GPU))
 
 
+def kernels(lowered):
+    """The line of each kernel launch in a lowered program."""
+    launch = re.compile(r"custom_call @(xla_ffi_python_|triton_kernel_call|mosaic_gpu)")
+    return list(filter(launch.search, lowered.as_text().splitlines()))
+
+
 def on_cpu(fn, *args):
     """What plain JAX gives."""
     with jax.default_device(jax.devices("cpu")[0]):
@@ -134,7 +140,10 @@ def run(fn, *specs, backend, config=None, **plan):
     with forcing(config):
         report = fusion.explain(fn, *args, backend=backend)
         assert_plan(report, backend, **plan)
-        return Run(jax.device_get(fused(fn, backend)(*args)), report.fusions)
+        lowered = fused(fn, backend).lower(*args)
+    # Both `explain` and `strict` speak of the plan. Only the program shows that it was followed.
+    assert bool(kernels(lowered)) == bool(report.fusions), "no kernel was launched"
+    return Run(jax.device_get(lowered.compile()(*args)), report.fusions)
 
 
 def check(fn, *specs, reference=None, **options):

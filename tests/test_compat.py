@@ -18,8 +18,8 @@ from pallas_kernels import backends
 from pallas_kernels.mosaic import compat as mosaic_compat
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch
-from tests import harness
-from tests.h100 import compile_for_h100, kernel_calls
+from tests import h100, harness
+from tests.h100 import compile_for_h100
 
 needs_triton = pytest.mark.skipif(not launch.available(), reason="needs Triton and jax-triton")
 MATRIX = jax.ShapeDtypeStruct((128, 128), jnp.bfloat16)
@@ -31,7 +31,7 @@ def triton_version():
 
 def assert_compiles(backend):
     fused = fusion.fuse(lambda x, w: jax.nn.relu(x @ w), backend=backend, strict=True)
-    assert len(kernel_calls(compile_for_h100(fused, MATRIX, MATRIX))) == 1
+    assert h100.backends(compile_for_h100(fused, MATRIX, MATRIX)) == [backend]
 
 
 def compile_source(statement):

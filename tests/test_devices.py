@@ -253,7 +253,7 @@ def test_kernels_compile_for_four_h100s(style, backend):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(fusion.fuse(fn, backend=backend, strict=True)).trace(*args)
     compiled = traced.lower(lowering_platforms=("cuda",)).compile()
-    assert [backend in line for line in h100.kernel_calls(compiled)] == [True] * 2
+    assert h100.backends(compiled) == [backend] * 2
     assert not collectives(compiled)
     assert compiled.output_shardings.is_equivalent_to(args[0].sharding, 2)
 

@@ -212,7 +212,7 @@ def test_the_operations_compile_for_an_h100(group, backend):
         compiled = h100.compile_for_h100(
             fusion.fuse(pack, backend=backend, strict=True), *pack.args
         )
-        assert len(h100.kernel_calls(compiled)) == 1
+        assert h100.backends(compiled) == [backend]
 
 
 @on_each_backend

@@ -39,7 +39,8 @@ def test_a_trap_inside_a_kernel(name, backend):
     args = make_args()
     if name == "bool_lhs_batch_over_65535" and not ON_GPU:
         # An interpreter takes one tile at a time, and has no limit on its grid to run into.
-        h100.compile_for_h100(fusion.fuse(fn, backend=backend, strict=True), *args)
+        compiled = h100.compile_for_h100(fusion.fuse(fn, backend=backend, strict=True), *args)
+        assert h100.backends(compiled) == [backend]
         args = [x[:20] for x in args]
     result = harness.check(fn, *args, backend=backend, **PLANS[name]).result
     if name == "explicit_narrowing_in_epilogue":
@@ -56,9 +57,10 @@ def test_a_trap_inside_a_kernel(name, backend):
 def test_a_trap_with_products_that_no_emitter_takes(name, backend):
     fn, make_args = CASES[name]
     args = make_args()
-    assert fusion.explain(fn, *args, backend=backend).fusions
-    result = jax.jit(fusion.fuse(fn, backend=backend, interpret=not ON_GPU))(*args)
-    harness.assert_right(fn, args, result)
+    assert backend in {f.backend for f in fusion.explain(fn, *args, backend=backend).fusions}
+    lowered = jax.jit(fusion.fuse(fn, backend=backend, interpret=not ON_GPU)).lower(*args)
+    assert harness.kernels(lowered)
+    harness.assert_right(fn, args, lowered.compile()(*args))
 
 
 @harness.cross_compiles
@@ -69,4 +71,4 @@ def test_a_table_past_32_bits_gets_64_bit_offsets(backend):
     harness.assert_plan(report, "triton", absorbs="gather")
     assert "int64" in report.fusions[0].emit()
     compiled = h100.compile_for_h100(fusion.fuse(fn, backend=backend, strict=True), *specs)
-    assert len(h100.kernel_calls(compiled)) == 1
+    assert h100.backends(compiled) == ["triton"]

@@ -163,10 +163,10 @@ def test_the_gradient_of_cross_entropy_stores_the_logits_at_most_once(backend):
     m, k, n = 8192, 1024, 32768
     specs = map(jax.ShapeDtypeStruct, [(m, k), (k, n), (m,)], [BF16, BF16, jnp.int32])
     compiled = h100.compile_for_h100(fusion.fuse(loss_and_gradients, backend=backend), *specs)
+    assert h100.kernel_calls(compiled)
     logits = m * n * 4
-    assert (
-        compiled.memory_analysis().temp_size_in_bytes < 1.25 * logits
-    )  # Less than a bf16 copy more.
+    # Less than a bf16 copy more.
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.25 * logits
 
 
 def rms_norm(x, gain, w):

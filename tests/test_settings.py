@@ -94,7 +94,8 @@ def test_strict_promotion(backend):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert check(fuse(fn, backend=backend), fn, *args)
         fused = jax.jit(fusion.fuse(fn, backend=backend, strict=True))
-        assert kernels(fused.trace(*args).lower(lowering_platforms=("cuda",)))
+        (launch,) = kernels(fused.trace(*args).lower(lowering_platforms=("cuda",)))
+    assert backend in launch
 
 
 def test_disable_jit_runs_the_function_on_concrete_values():
@@ -188,9 +189,10 @@ hits.clear()
 fusion.fuse(fn, backend="triton" if jax.default_backend() == "gpu" else "auto")(x, x)
 print(sum(hits))
 for backend in "mosaic", "triton":
-    traced = jax.jit(fusion.fuse(fn, backend=backend)).trace(x, x)
-    lowered = traced.lower(lowering_platforms=("cuda",))
-    print(hashlib.sha256(lowered.as_text().encode()).hexdigest())
+    traced = jax.jit(fusion.fuse(fn, backend=backend, strict=True)).trace(x, x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert f"custom_call @{backend}" in text
+    print(hashlib.sha256(text.encode()).hexdigest())
 """
 
 

@@ -46,7 +46,9 @@ def run(program: Program, backend: str, seed: int) -> tuple[Any, Reach]:
         return jax.device_get(compile_strictly(CONTROLS[backend](program.fn))(*args)), Reach()
     with fusion.planning.choose_with(tiling_picker(seed)):
         report = fusion.explain(program.fn, *args, backend=backend)
-        fused = fusion.fuse(program.fn, backend=backend, interpret=not on_gpu())
+        # The reach is read from the report, so the run must leave no more to XLA than it does.
+        strict = backend != "auto" and not report.declined
+        fused = fusion.fuse(program.fn, backend=backend, interpret=not on_gpu(), strict=strict)
         result = jax.device_get(compile_strictly(fused)(*args))
     kernels = sum(backend in ("auto", kernel.backend) for kernel in report.fusions)
     return result, Reach(kernels, len(report.declined))
