@@ -1,5 +1,6 @@
 """The README and the pages under docs/: their examples run, and their links lead somewhere."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -46,8 +47,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def lasting(line):
+    """A line of a report, without its place in a file and what follows from the chosen tile."""
+    return re.sub(r" at \S+:\d+:\d+|(?<=mosaic) \(.*\)|(?<=advance:) .*", "", line)
+
+
 @each([page for page in PAGES if examples(page)])
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FUSION_CACHE_DIR", str(tmp_path))  # No other test may see what they tune.
     monkeypatch.chdir(tmp_path)
     blocks = examples(page)
@@ -55,6 +61,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)
+    printed = set(map(lasting, capsys.readouterr().out.splitlines()))
+    for before, block in itertools.pairwise(FENCE.finditer(read(page))):
+        # Text that directly follows an example is what the example prints.
+        if (before[1], block[1]) == ("python", "text") and block.start() == before.end() + 2:
+            assert set(map(lasting, block[2].splitlines())) <= printed
 
 
 @each(PAGES)
