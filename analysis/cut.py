@@ -1,63 +1,46 @@
-"""Chooses which values an epilogue stores: a minimum cut between the product and its users.
+"""Chooses which values to store, where the others can be computed again from them: a minimum cut.
 
-A value that some later elementwise operation wants can be stored, or computed again there from
-values that are stored. Under `grad`, a gated MLP wants five arrays of its activation; two suffice.
+An epilogue chooses so what it stores for later elementwise work, and a region what it keeps for its
+backward pass. Under `grad`, a gated MLP wants five arrays of its activation; two suffice.
 """
 
 from __future__ import annotations
 
-import collections
-import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from analysis.graph import Op, Value
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from analysis.graph import Value
+
+# SciPy's flows are 32-bit. Sizes are scaled so that all of them together stay under this.
+_UNBOUNDED = 2**30
 
 
 def cheapest_stores(
-    sources: Collection[Value],
-    ops: Sequence[Op],
-    stored: Collection[Value],
+    operands: Mapping[Value, Iterable[Value] | None],
+    size: Callable[[Value], int],
     wanted: Collection[Value],
 ) -> set[Value]:
-    """The fewest bytes to store, beside `stored`, so that all of `wanted` can be had.
+    """The values of least total `size` from which all of `wanted` can be had.
 
-    Of equal choices it takes the latest, which leaves the least to compute again.
+    `operands` gives what each value can be computed again from, or None if it cannot be. A value
+    that it does not list is free. Of equal choices this takes the latest, which repeats the least.
     """
-    values = dict.fromkeys([*sources, *(op.output for op in ops)])
-    # The flow runs upstream, from the users. Each value is an edge as wide as its bytes.
-    room: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(dict)
-
-    def connect(tail: Hashable, head: Hashable, width: float) -> None:
-        room[tail][head] = width
-        room[head].setdefault(tail, 0)
-
-    for value in values:
-        connect((value, "used"), (value, "made"), 0 if value in stored else value.nbytes or 1)
-        if value in wanted:
-            connect("users", (value, "used"), math.inf)
-        if value in sources:
-            connect((value, "made"), "product", math.inf)
-    for op in ops:
-        for operand in op.inputs:
-            if operand in values:
-                connect((op.output, "made"), (operand, "used"), math.inf)
-
-    while True:
-        parent: dict[Hashable, Hashable] = {"users": "users"}
-        queue: list[Hashable] = ["users"]
-        for tail in queue:
-            for head, width in room[tail].items():
-                if width > 0 and head not in parent:
-                    parent[head] = tail
-                    queue.append(head)
-        if "product" not in parent:
-            return {v for v in values if (v, "used") in parent and (v, "made") not in parent}
-        path: list[tuple[Hashable, Hashable]] = []
-        head = "product"
-        while head != "users":
-            path.append((parent[head], head))
-            head = parent[head]
-        flow = min(room[tail][head] for tail, head in path)
-        for tail, head in path:
-            room[tail][head] -= flow
-            room[head][tail] += flow
+    # Value i is an edge from node 2i to node 2i + 1, as wide as its size.
+    made = {value: 2 * i for i, value in enumerate(operands)}
+    source, sink = 2 * len(made), 2 * len(made) + 1
+    edges = {(made[value] + 1, sink): _UNBOUNDED for value in wanted if value in made}
+    if not edges:
+        return set()
+    unit = 1 << (2 * sum(map(size, made)) // _UNBOUNDED).bit_length()
+    for value, inputs in operands.items():
+        edges[made[value], made[value] + 1] = -(-size(value) // unit)
+        starts = [source] if inputs is None else [made[v] + 1 for v in inputs if v in made]
+        edges |= {(start, made[value]): _UNBOUNDED for start in starts}
+    widths = np.array(list(edges.values()), np.int32)
+    network = sparse.csr_array((widths, np.array(list(edges), np.int32).T), shape=(sink + 1,) * 2)
+    slack = (network - csgraph.maximum_flow(network, source, sink).flow) > 0
+    after = set(csgraph.breadth_first_order(slack.T, sink, return_predecessors=False).tolist())
+    return {value for value, node in made.items() if node + 1 in after and node not in after}

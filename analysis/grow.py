@@ -157,7 +157,8 @@ class _Grower:
                 source = source.op.inputs[0]
                 if source in stored:
                     stored.discard(value)
-        stored |= cheapest_stores(self.seeds, epilogue.absorbed, stored, wanted)
+        operands = dict.fromkeys(self.seeds) | {op.output: op.inputs for op in epilogue.absorbed}
+        stored |= cheapest_stores(operands, lambda v: 0 if v in stored else v.nbytes or 1, wanted)
         return [value for value in epilogue.pieces if value in stored]
 
     def partition(self) -> Partition | None:

@@ -180,9 +180,6 @@ class Site:
                 wanted.update(op.inputs)
         self.upstream.reverse()
 
-    def outside_users(self, value: Value) -> list[Op]:
-        return [user for user in value.users if user not in self.downstream]
-
     @property
     def signature(self) -> Hashable:
         number = {value: i for i, value in enumerate(self.values)}

@@ -62,6 +62,12 @@ def is_high_custom_derivative(eqn: JaxprEqn) -> bool:
     return type(eqn.params.get("_prim")).__name__ in ("CustomJVPTraced", "CustomVJPTraced")
 
 
+def unmarked(eqn: JaxprEqn) -> JaxprEqn:
+    """From JAX 0.12.1, a call that is to be transposed has a private primitive around its own."""
+    is_marked = eqn.primitive.name.startswith("vjp_node[")
+    return eqn.replace(primitive=vars(eqn.primitive)["prim"]) if is_marked else eqn
+
+
 def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """The table of linearisation rules is private."""
     _ad.primitive_linearizations[primitive] = rule

@@ -18,20 +18,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 from jax.interpreters import ad
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from analysis import support
 from analysis.compat import is_plain_jit, trace
+from analysis.cut import cheapest_stores
 from analysis.graph import Graph, Op, Value, evaluate, transparent_body
 from fusion import compat, losses, region
 from fusion.options import Options
 
-# SciPy's flows are 32-bit. Sizes are scaled so that all of them together stay under this.
-_UNBOUNDED = 2**30
 # Stands for a symbolic extent when sizes are compared.
 _SOME_EXTENT = 1024
 
@@ -48,42 +44,31 @@ def _is_cheap(eqn: core.JaxprEqn) -> bool:
     return all(map(_is_cheap, body.eqns)) if body else eqn.primitive.name in support.RECOMPUTABLE
 
 
+def _linear_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    return transparent_body(compat.unmarked(eqn))
+
+
 def _can_repeat(op: Op) -> bool:
     return op.name in support.RECOMPUTABLE or _is_cheap(op.eqn)
 
 
 def _bytes(value: Value) -> int:
+    """At least one, even for what is empty, symbolic or no array at all."""
     extents = (n if isinstance(n, int) else _SOME_EXTENT for n in value.shape)
-    return math.prod(extents) * getattr(value.dtype, "itemsize", 1)
+    return max(math.prod(extents) * getattr(value.dtype, "itemsize", 1), 1)
 
 
-def _cheapest_cut(graph: Graph, needed: Sequence[Value], pinned: set[Value]) -> list[Op]:
-    """The operations to repeat so that `needed` comes from the fewest saved bytes.
-
-    It is a minimum cut between what cannot be repeated and what is needed. Each value is an edge
-    as wide as its bytes. Of equal cuts it takes the last, which repeats the least.
-    """
-    number = {value: i for i, value in enumerate(v for op in graph.ops for v in op.outputs)}
-    source, sink = 2 * len(number), 2 * len(number) + 1
-    unit = sum(map(_bytes, number)) // (_UNBOUNDED // 2) + 1
-    edges = {(2 * number[v] + 1, sink): _UNBOUNDED for v in needed if v in number}
-    for op in graph.ops:
-        if _can_repeat(op) and pinned.isdisjoint(op.outputs):
-            starts = [2 * number[v] + 1 for v in op.inputs if v in number]
-        else:
-            starts = [source]
-        for value in op.outputs:
-            edges[2 * number[value], 2 * number[value] + 1] = _bytes(value) // unit + 1
-            edges |= {(start, 2 * number[value]): _UNBOUNDED for start in starts}
-    if not edges:
-        return []
-    widths = np.array(list(edges.values()), np.int32)
-    network = sparse.csr_array((widths, np.array(list(edges), np.int32).T), shape=(sink + 1,) * 2)
-    slack = (network - csgraph.maximum_flow(network, source, sink).flow) > 0
-    after = set(csgraph.breadth_first_order(slack.T, sink, return_predecessors=False).tolist())
+def _to_repeat(graph: Graph, needed: Sequence[Value], pinned: set[Value]) -> list[Op]:
+    """The operations to repeat so that `needed` comes from the fewest saved bytes."""
+    operands = {
+        value: op.inputs if _can_repeat(op) and pinned.isdisjoint(op.outputs) else None
+        for op in graph.ops
+        for value in op.outputs
+    }
+    saved = cheapest_stores(operands, _bytes, needed)
     wanted, repeated = set(needed), []
     for op in reversed(graph.ops):
-        if any(value in wanted and 2 * number[value] in after for value in op.outputs):
+        if any(value in wanted and value not in saved for value in op.outputs):
             wanted.update(op.inputs)
             repeated.append(op)
     return repeated[::-1]
@@ -124,7 +109,7 @@ def _linearize(
         for value, users in zip(needed, readers, strict=False)
         if any("remat" in user.name for user in users)
     }
-    repeated = _cheapest_cut(graph, needed, pinned)
+    repeated = _to_repeat(graph, needed, pinned)
     rebuilt = {value for op in repeated for value in op.outputs}
     read = dict.fromkeys([*needed, *(value for op in repeated for value in op.inputs)])
     saved = [value for value in read if value not in rebuilt and value.constant is None]
@@ -147,7 +132,7 @@ def _linearize(
         is_vjp
         and not len(stock.structured)
         and 0 < sum(map(_bytes, varied)) <= sum(map(_bytes, stored))
-        and losses.scales_freely(Graph(stock.tangent), len(varied))
+        and losses.scales_freely(Graph(stock.tangent, _linear_body), len(varied))
     )
 
     def with_gradient(*arrays: Any) -> list[Any]:

@@ -188,8 +188,8 @@ def test_a_cotangent_does_not_cross_what_depends_on_its_size(through, scale):
     check(scaled(fuse), scaled(jax.jit), TALL, FLAT)
 
 
-@pytest.mark.parametrize("name", ["joiner", "int4_batch", "swiglu"])
-def test_grad_of_fuse_needs_as_little_memory_as_fuse_of_grad(name):
+@pytest.mark.parametrize(("name", "most"), [("joiner", 1600), ("int4_batch", 462), ("swiglu", 176)])
+def test_grad_of_fuse_needs_as_little_memory_as_fuse_of_grad(name, most):
     workload = WORKLOADS[name]
     args = jax.eval_shape(workload.args)
     floats = tuple(i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating))
@@ -197,12 +197,14 @@ def test_grad_of_fuse_needs_as_little_memory_as_fuse_of_grad(name):
     def loss(*args):
         return jnp.sum(jnp.square(workload.fn(*args).astype(jnp.float32)))
 
-    outside, inside = (
-        h100.compile_for_h100(fn, *args).memory_analysis().temp_size_in_bytes / 2**20
+    programs = [
+        h100.compile_for_h100(fn, *args)
         for fn in (jax.grad(fusion.fuse(loss), floats), fusion.fuse(jax.grad(loss, floats)))
-    )
+    ]
+    assert all(map(h100.kernel_calls, programs))
+    outside, inside = (p.memory_analysis().temp_size_in_bytes / 2**20 for p in programs)
     print(f"{name}: grad(fuse) {outside:.0f} MiB, fuse(grad) {inside:.0f} MiB")
-    assert outside <= 1.1 * inside
+    assert outside <= 1.1 * min(inside, most)
 
 
 # Users' derivative rules. Each is wrong on purpose, so that ignoring it shows.
