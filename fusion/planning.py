@@ -22,8 +22,8 @@ from pallas_kernels.triton import launch
 # A kernel must be expected to take at most this share of XLA's time. The model is most exact for
 # long kernels. It was fitted on 16-bit operands on one kind of GPU, and is trusted less elsewhere.
 _LONG_MARGIN, _MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.82, 0.8, 0.6
-# Work left outside a kernel also holds an array in memory, so it loses a near tie.
-_OUTSIDE_PENALTY = 1.1
+# To keep an array of this many bytes out of memory, a kernel need only be expected to beat XLA.
+_HUGE = 512 << 20
 _REFINED = 6
 
 
@@ -109,7 +109,7 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
-            outside = _OUTSIDE_PENALTY * sum(passes[part] for part in left)
+            outside = sum(passes[part] for part in left)
             growth = grow(PARTS - set(left))
             if _PICK.get() is None and outside + _floor(growth, device) > limit:
                 continue
@@ -161,6 +161,16 @@ def _checked(candidate: Candidate, device: Device) -> Candidate:
     return dataclasses.replace(candidate, seconds=candidate.seconds + extra)
 
 
+def _sparing_memory(candidates: list[Candidate], whole: Growth, xla: float) -> list[Candidate]:
+    """Puts first the best kernel that stores no huge array, if it is faster than XLA."""
+    arrays = dict(zip(("lhs", "rhs", "epilogue"), (*whole.operands, whole.product), strict=True))
+    huge = {part for part in baseline.passes(whole) if arrays[part].nbytes >= _HUGE}
+    sparing = [c for c in candidates if c.config and huge <= c.growth.parts]
+    if not huge or not sparing:
+        return candidates
+    return sorted(candidates, key=lambda c: c is not sparing[0] or c.seconds >= xla)
+
+
 def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice]:
     """The kernel for a product. Raises `Refusal` to leave the product to XLA."""
     whole = grow(PARTS)
@@ -176,6 +186,8 @@ def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice
         candidates = _refine(_automatic(grow, usable, device, limit), device)
         place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, candidates))
         candidates.insert(place, Candidate(whole, None, xla, whole.fusion.digest))
+        if device.measured:
+            candidates = _sparing_memory(candidates, whole, xla)
     else:
         candidates = _refine(_forced(whole, usable, device), device)
     pick = _PICK.get()

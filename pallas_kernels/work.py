@@ -67,6 +67,8 @@ def instructions(roots: object) -> float:
     def cost(term: Term) -> float:
         if isinstance(term, Apply) and term.op == "cast":
             return 4 if dtypes.is_float(term.dtype) != dtypes.is_float(term.args[0].dtype) else 0.6
+        if isinstance(term, Apply) and term.op == "div" and len(lanes_of(term.args[1])) < 2:
+            return 3  # The reciprocal is taken once for a row or a column.
         if isinstance(term, Apply):
             return _COSTS.get(term.op, 1) / (2 if term.dtype in (BF16, F16) else 1)
         return 1 if isinstance(term, Node) else 0

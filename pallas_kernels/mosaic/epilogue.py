@@ -94,7 +94,7 @@ class Epilogue:
                 for _, _, names in self._panels:
                     scope.bind(**names).words(load, early=True)
 
-    def _scopes(self, scope: Scope, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
+    def _scopes(self, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
         def accumulator(block: int, first: int, number: int) -> Reg:
             return totals[block].take(
                 0, (number * self._plan.config.block_n + first) // 8, self._width // 8
@@ -109,7 +109,7 @@ class Epilogue:
         """For each block, the panels of the values that are summed over `r`."""
         parts: list[list[Reg]] = [[] for _ in totals]
         for node in self._plan.outputs.summed:
-            for block, _, names in self._scopes(scope, totals):
+            for block, _, names in self._scopes(totals):
                 parts[block].append(scope.bind(**names)(node).spread((self._width // 8, 2, 2)))
         return parts
 
@@ -123,7 +123,7 @@ class Epilogue:
 
     def _store_all(self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store]) -> None:
         scope = scope.nested()
-        m, panels = scope.machine, self._scopes(scope, totals)
+        m, panels = scope.machine, self._scopes(totals)
         values = [store.value for store in stores]
         loads = [load for load in global_loads(values) if comes_in_lines(self._plan, load)]
         row, column = m.thread % 32 // 8 + static(range(0, 16, 4)), m.thread % 8 * 8

@@ -28,7 +28,7 @@ from pallas_kernels.mosaic.tiles import Layout, Tile, find_tile
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.outputs import Outputs
 from pallas_kernels.program import KLoop
-from pallas_kernels.schedule import Schedule
+from pallas_kernels.schedule import Schedule, ceil_div
 
 STAGING = 2048  # Bytes in which one warp turns 16 rows of a result into whole lines.
 # For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
@@ -172,7 +172,7 @@ class Stretch:
             lowered = self.k.zero_tail(lowered)
         if in_registers:
             return Operand(Route.REGISTERS, dtype, lowered)
-        rows = plan.rows if lane == "i" else -(-self._extents["j"] // 64) * 64
+        rows = plan.rows if lane == "i" else ceil_div(self._extents["j"], 64) * 64
         layout = Layout(self.scratch, rows, self._extents["lane"] * dtype.itemsize)
         self.scratch = layout.end
         return Operand(Route.STAGED, dtype, lowered, layout)
@@ -264,9 +264,8 @@ class Plan:
             self.stages = max(self.stages, 2)
         if self.stages < 2:
             raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
-        self.spare = (
-            config.rings * self.stages * self.stage
-        )  # Where the scratch and the staging start.
+        # Where the scratch and the staging start.
+        self.spare = config.rings * self.stages * self.stage
         self.barriers = self.spare + fixed
         self.shared_memory = self.barriers + 512
         self.blocks = 2 if config.cluster else 1

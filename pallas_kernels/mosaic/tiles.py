@@ -20,6 +20,7 @@ from analysis.nodes import Load
 from pallas_kernels import formats
 from pallas_kernels.mosaic.machine import Matrix, Reg, Static
 from pallas_kernels.program import KLoop
+from pallas_kernels.schedule import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Layout:
 
     @property
     def end(self) -> int:
-        return self.offset + -(-self.rows * self.width // 1024) * 1024
+        return self.offset + ceil_div(self.rows * self.width, 1024) * 1024
 
     def address(self, base: Reg, row: Reg, byte: Reg) -> Reg:
         """Where a byte of a row is. The hardware permutes 16-byte cells by the row's number."""

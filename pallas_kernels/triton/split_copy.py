@@ -25,6 +25,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from analysis import dtypes
+from pallas_kernels.schedule import ceil_div
 from pallas_kernels.triton.launch import launch
 
 _VECTOR_BYTES = 16
@@ -116,7 +117,7 @@ def kernel_source(
         first, leaves = slots, []
         for piece in group:
             leaves.append((slots, piece))
-            slots += -(-band * piece.width // tile)
+            slots += ceil_div(band * piece.width, tile)
         body += f"if (slot >= {first}) & (slot < {slots}):\n"
         body += _indent(_search(leaves) + _copy(vector, tile, band, row, itemsize))
 
@@ -128,7 +129,7 @@ def kernel_source(
         f"rows = tl.cast(tl.minimum({rows} - top, {band}), tl.{index_type})\n"
     )
     outputs = ", ".join(f"out{output}" for output in range(len(columns)))
-    return f"def split_copy(x, {outputs}):\n{_indent(head + body)}", slots * -(-rows // band)
+    return f"def split_copy(x, {outputs}):\n{_indent(head + body)}", slots * ceil_div(rows, band)
 
 
 def _search(leaves: Sequence[tuple[int, _Piece]]) -> str:
