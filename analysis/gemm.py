@@ -150,6 +150,16 @@ class GemmFusion:
         )
 
     @functools.cached_property
+    def flat(self) -> GemmFusion:
+        """The same computation on arrays of one axis, which is all that its addresses know."""
+
+        def flatten(array: Array) -> Array:
+            return Array((array.size,), array.dtype)
+
+        results = tuple(dataclasses.replace(r, array=flatten(r.array)) for r in self.results)
+        return dataclasses.replace(self, inputs=tuple(map(flatten, self.inputs)), results=results)
+
+    @functools.cached_property
     def transposed(self) -> GemmFusion:
         """The same computation with the operands swapped, and m and n with them."""
         swap = {"m": coordinate("n", self.m), "n": coordinate("m", self.n)}

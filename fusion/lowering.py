@@ -27,12 +27,20 @@ from pallas_kernels.device import H100
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch
 
+_DULL = {
+    *products.NAMES,
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "convert_element_type",
+}
+
 
 def kernel_name(decision: Decision[Choice]) -> str:
     """A name for profiles, such as `gemm_logistic_mul_4096x2816x1024`."""
     gemm = decision.growth.fusion
-    dull = products.NAMES | {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
-    words = list(dict.fromkeys(op.name for op in decision.ops if op.name not in dull))[:4]
+    words = list(dict.fromkeys(op.name for op in decision.ops if op.name not in _DULL))[:4]
     sizes = "x".join(str(n) for n in [gemm.b] * (gemm.b > 1) + [gemm.m, gemm.n, gemm.k])
     return re.sub(
         r"\W", "_", "_".join(["grouped_gemm" if gemm.partition else "gemm", *words, sizes])

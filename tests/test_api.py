@@ -14,7 +14,7 @@ import pytest
 import fusion
 from pallas_kernels import backends
 from pallas_kernels.triton import launch
-from tests import h100
+from tests import h100, harness
 from tests.fusing import check, fuse, integers, kernels
 from tests.harness import assert_same
 
@@ -188,6 +188,19 @@ def test_each_kernel_has_a_name_and_its_own_scope_and_line(backend):
         assert re.search(
             rf"\n{location} {{file_name_id=\d+ function_name_id=\d+ line={line} ", text
         )
+
+
+@harness.cross_compiles
+def test_products_that_differ_only_in_the_shapes_of_their_arrays_share_a_compiled_kernel():
+    def model(x, y, w):
+        return jnp.tanh(x @ w), jnp.tanh(y.reshape(2, 128, 256) @ w), jnp.tanh(x @ w.T)
+
+    args = harness.arrays("bf16[256,256] bf16[2,128,4,64] bf16[256,256]")
+    compiled = h100.compile_for_h100(fusion.fuse(model, backend="mosaic", strict=True), *args)
+    hashes = [
+        re.search(r'kernel_hash = "(.*?)", ', call)[1] for call in h100.kernel_calls(compiled)
+    ]
+    assert (len(hashes), len(set(hashes))) == (3, 2)
 
 
 # Bad input.

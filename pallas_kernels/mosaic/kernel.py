@@ -64,10 +64,10 @@ class MosaicKernel:
     @property
     def launch(self) -> Launch:
         plan = self.plan
+        identity = plan.fusion.flat, plan.config, tuple(plan.lengths.items())
         grid = plan.clusters, plan.blocks, plan.warpgroups
-        return Launch(
-            self.name, self.program, plan.outputs.buffers, *grid, plan.shared_memory, plan.views
-        )
+        memory = plan.shared_memory, tuple(plan.views)
+        return Launch(self.name, identity, self.program, plan.outputs.buffers, *grid, *memory)
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         plan, arguments = self.plan, list(inputs)

@@ -74,4 +74,4 @@ def padding(arrays: Sequence[tuple[Array, int]]) -> Launch:
             is_mine = (m.cluster + -firsts[number]).op("setp.lt.u32", count)
             m.when(is_mine, functools.partial(copy, m, number))
 
-    return Launch("pad_rows", program, [array for array, _ in arrays], firsts[-1])
+    return Launch("pad_rows", tuple(arrays), program, [array for array, _ in arrays], firsts[-1])
