@@ -60,6 +60,20 @@ def test_pieces_before_the_product(backend, case):
 
 
 @on_each_backend
+@pytest.mark.parametrize("place", range(-1, 6))
+def test_a_piece_that_data_alone_chooses(backend, place):
+    """Whether each piece is read then depends on no coordinate of the product."""
+
+    def picked(x, w, first, second, place):
+        table = jnp.pad(jnp.concatenate([first, second]), 1, constant_values=5)
+        number = lax.dynamic_slice_in_dim(table, place, 1)
+        return (x + number) @ (w + number) + number
+
+    specs = "bf16[20,32]~2 bf16[32,24]~2", np.array([1, 2], "bfloat16"), np.array([3], "bfloat16")
+    harness.check(picked, *specs, np.int32(place), backend=backend, absorbs="concatenate pad")
+
+
+@on_each_backend
 def test_dynamic_slices_clamp_as_jax_clamps(backend):
     def fn(x, w, row, column):
         return lax.dynamic_slice(x, (row, column), (24, 64)) @ lax.dynamic_index_in_dim(

@@ -12,7 +12,7 @@ import numpy as np
 from analysis import dtypes
 from analysis.dtypes import BOOL, F32, DType
 from analysis.elementwise import LIBRARY
-from analysis.guard import ALWAYS, Guard
+from analysis.guard import ALWAYS, NEVER, Guard
 from analysis.index import Div, Index, Mod, Read, Var
 from analysis.nodes import Accumulator, Apply, Constant, Holds, Load, Position
 from analysis.terms import Term
@@ -112,7 +112,7 @@ class Source:
         raise TypeError(f"no Triton source for {term!r}")
 
     def mask(self, guard: Guard) -> str:
-        return self(guard) if guard.names else "tl.full([], False, tl.int1)"
+        return "tl.full([], False, tl.int1)" if guard is NEVER else self(guard)
 
     def pointer(self, base: str, address: Index, spread: frozenset[str]) -> str:
         """`base + address`, the part that lanes share first, over at least the lanes `spread`."""
