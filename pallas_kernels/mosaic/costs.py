@@ -189,10 +189,11 @@ def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: D
     """Whether a config is short of stages or registers, or loads rows of half a line."""
     columns = config.block_n * fusion.products
     sums = config.block_m * columns // (1 if config.pingpong else 2)
+    is_busy = work.copies or work.lhs.instructions or work.crowded or work.loads > 1
     return bool(
         _stages(config, work, device) <= config.rings
         or (config.rings > 1 and (work.copies or columns > 128))
-        or (sums > 128 * 128 and (work.copies or work.lhs.instructions or work.crowded))
+        or (sums > 128 * 128 and is_busy)
         or config.block_k * fusion.operand_type.itemsize / work.passes < 128
     )
 
