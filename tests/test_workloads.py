@@ -79,7 +79,8 @@ def test_a_workload_compiles_for_an_h100_within_its_memory(name):
     compiled = h100.compile_for_h100(fusion.fuse(WORKLOADS[name].fn), *full_size(name))
     report = fusion.explain(WORKLOADS[name].fn, *full_size(name))
     assert report.fusions or name == "plain", str(report)
-    assert len(h100.kernel_calls(compiled)) == len(report.fusions)
+    paddings = sum(getattr(kernel.config, "repack", False) for kernel in report.fusions)
+    assert len(h100.kernel_calls(compiled)) == len(report.fusions) + paddings
     limit = TEMPORARY.get(name, 1) + CUBLAS_WORKSPACE * bool(report.declined)
     assert compiled.memory_analysis().temp_size_in_bytes / 2**20 <= limit
 
