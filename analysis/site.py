@@ -20,6 +20,7 @@ from analysis.reasons import Refusal
 _LOOKAHEAD, _MAX_OPERATIONS, _MAX_DEPTH, MAX_ACCUMULATORS = 200, 96, 40, 8
 
 _TOO_LARGE = Refusal("the kernel already holds as many operations as one may")
+_LATE = Refusal("it needs the whole product first")
 
 
 def is_fusible_by_xla(op: Op) -> bool:
@@ -82,7 +83,7 @@ class Site:
                 refusal = self._refuse(op, roots, is_late) if sources else None
                 if refusal or not sources:
                     late.update(op.outputs)
-                    self.blocked[op] = refusal or Refusal("it needs the whole product first")
+                    self.blocked[op] = refusal or _LATE
                     continue
                 if op.name in reductions.KINDS:
                     late.update(op.outputs)
@@ -126,11 +127,11 @@ class Site:
 
     def _look_back(self) -> None:
         inside = {*self.products, *self.downstream}
-        roots = [v for op in self.products for v in op.inputs[:2]]
-        roots += [v for op in self.downstream for v in op.inputs if v.op not in inside]
+        parts = [[op.inputs[side] for op in self.products] for side in (0, 1)]
+        parts.append([v for op in self.downstream for v in op.inputs if v.op not in inside])
         cone: dict[Op, None] = {}
 
-        def gather(value: Value, depth: int) -> None:
+        def gather(value: Value, depth: int, most: int) -> None:
             op = value.op
             if op is None or op in cone or op in self.blocked:
                 return
@@ -138,17 +139,19 @@ class Site:
             if not refusal and op.name not in support.RECOMPUTABLE:
                 kind = "is another product" if op.name in products.NAMES else "is a reduction"
                 refusal = Refusal(f"it {kind}, so it runs first")
-            if not refusal and (depth > _MAX_DEPTH or len(cone) > _MAX_OPERATIONS):
+            if not refusal and (depth > _MAX_DEPTH or len(cone) > most):
                 refusal = _TOO_LARGE
             if refusal:
                 self.blocked[op] = refusal
                 return
             for operand in op.inputs:
-                gather(operand, depth + 1)
+                gather(operand, depth + 1, most)
             cone[op] = None
 
-        for root in roots:
-            gather(root, 0)
+        for roots in parts:  # A long history of one operand takes nothing from the others.
+            most = len(cone) + _MAX_OPERATIONS
+            for root in roots:
+                gather(root, 0, most)
         for extents in self.products[0].inputs[2:]:
             if extents.op is not None:
                 self.blocked.setdefault(
@@ -172,7 +175,7 @@ class Site:
                     )
                     continue
             leaves[value] = below
-        wanted = set(roots)
+        wanted = set(itertools.chain(*parts))
         self.upstream: list[Op] = []
         for op in reversed(cone):
             if op.output in wanted and op.output in leaves:

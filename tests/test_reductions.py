@@ -169,6 +169,17 @@ def test_the_gradient_of_cross_entropy_stores_the_logits_at_most_once(backend):
     assert compiled.memory_analysis().temp_size_in_bytes < 1.25 * logits
 
 
+def test_a_long_history_of_an_operand_leaves_room_for_the_epilogue():
+    def fn(x, w, labels):
+        for _ in range(6):
+            x = sum(x * i for i in range(12))
+        return jnp.sum(jnp.where(jnp.arange(64) == labels[:, None], x @ w.T, 0), 1)
+
+    args = harness.arrays("f32[32,16] f32[64,16] s32[32]<64")
+    (kernel,) = fusion.explain(fn, *args, backend="triton").fusions
+    assert {"transpose", "iota", "eq"} <= set(kernel.absorbed)
+
+
 def rms_norm(x, gain, w):
     wide = x.astype(F32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * gain).astype(

@@ -49,8 +49,9 @@ def _permutation_sort(value: Value) -> Op | None:
 
 def _invert(order: jax.Array) -> jax.Array:
     places = jnp.arange(order.size, dtype=order.dtype)
-    return (
-        jnp.zeros_like(order).at[order].set(places, unique_indices=True, mode="promise_in_bounds")
+    slots = jnp.zeros_like(order).at[order]
+    return slots.set(
+        places, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
     )
 
 
