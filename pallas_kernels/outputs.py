@@ -30,6 +30,7 @@ from pallas_kernels.program import Tiler, lanes_of
 from pallas_kernels.schedule import LANES, Schedule, ceil_div
 
 _NO_POSITION = 2**31 - 1
+_LONG = 8  # Tiles along an axis.
 
 
 class Reduce(Node):
@@ -105,6 +106,7 @@ class Outputs:
         self.stores: list[Store] = []
         self.summed: list[Node] = []
         self._partials: dict[tuple[Node, Index], int] = {}
+        self._block = {"m": schedule.config.block_m, "n": schedule.config.block_n}
         self._inside = schedule.valid["m"] & schedule.valid["n"]
         results = self._tile(fusion.results)
         self._numerics = Numerics(results, native_fp8)
@@ -183,9 +185,7 @@ class Outputs:
             digits[axis][-1] = ceil_div(digits[axis][-1][0], run), 0
             extents[axis] = ceil_div(extents[axis], run)
         lane = LANES[axis]
-        whole = (
-            run == {"m": self._schedule.config.block_m, "n": self._schedule.config.block_n}[axis]
-        )
+        whole = run == self._block[axis]
         order = [*names[:-2], *("nm" if axis == "n" and run > 1 else "mn")]
         at = {**self._schedule.at, axis: self._schedule.at[axis] // run}
         address = flatten([at[name] for name in order], [extents[name] for name in order])
@@ -194,33 +194,54 @@ class Outputs:
         )
         if whole:
             guard = substitute(guard, {lane: ZERO})
-        counted = holding(write.guard & (self._schedule.valid[axis] if run > 1 else ALWAYS))
-
-        def reduce(op: str, x: Node) -> Node:
-            x = select(counted, x, _identity(op, x.dtype))
-            return Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
-
-        parts = [reduce(op, value)]
-        if kind == "exp_sum":
-            shift = select(parts[0].apply("abs").compare("lt", math.inf), parts[0], 0)
-            parts.append(reduce("add", quick_exp(value - shift)))
-        elif result.position is not None:
-            found = value.compare("eq", parts[0]) | value.compare("ne", value)
-            parts.append(reduce("min", select(found, Position(I32, result.position), _NO_POSITION)))
         factors = [digit for name in order for digit in digits[name]]
-        if kind == "reduce_sum" and all(stride for _, stride in factors):
-            parts = [formats.cast(parts[0], result.array.dtype)]
-        buffers = [self._partial(part, address, guard, factors) for part in parts]
+
+        def parts(counted: Guard) -> list[Node]:
+            def reduce(op: str, x: Node) -> Node:
+                x = select(holding(write.guard & counted), x, _identity(op, x.dtype))
+                return Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
+
+            first = reduce(op, value)
+            if kind == "exp_sum":
+                shift = select(first.apply("abs").compare("lt", math.inf), first, 0)
+                return [first, reduce("add", quick_exp(value - shift))]
+            if result.position is not None:
+                found = value.compare("eq", first) | value.compare("ne", value)
+                position = select(found, Position(I32, result.position), _NO_POSITION)
+                return [first, reduce("min", position)]
+            is_final = kind == "reduce_sum" and all(stride for _, stride in factors)
+            return [formats.cast(first, result.array.dtype) if is_final else first]
+
+        cases = self._edge_cases(axis) if run > 1 else {ALWAYS: ALWAYS}
+        guards, size = [guard & tiles for tiles in cases], math.prod(n for n, _ in factors)
+        buffers = [
+            self._partial(dict(zip(guards, values, strict=True)), address, size)
+            for values in zip(*map(parts, cases.values()), strict=True)
+        ]
         return lambda outputs: _finish(kind, result.array, factors, [outputs[b] for b in buffers])
 
-    def _partial(
-        self, x: Node, address: Index, guard: Guard, factors: Sequence[tuple[int, int]]
-    ) -> int:
+    def _edge_cases(self, axis: str) -> dict[Guard, Guard]:
+        """Kinds of tile, each with the lanes that count in a reduction along `axis`.
+
+        Leaving out the lanes past the edge takes an instruction for each element. If the epilogue
+        does nothing but reduce along a long axis, only the tile at the edge pays for that.
+        """
+        valid, results, block = self._schedule.valid[axis], self._fusion.results, self._block[axis]
+        places = {(result.reduction is None, result.writes[0].address) for result in results}
+        if valid is ALWAYS or len(places) > 1 or self._fusion.extents[axis] < _LONG * block:
+            return {ALWAYS: valid}
+        inner = substitute(valid, {LANES[axis]: Index.of(block - 1)})
+        (condition,) = inner.conditions
+        return {inner: ALWAYS, where([-1 - condition]): valid}
+
+    def _partial(self, values: Mapping[Guard, Node], address: Index, size: int) -> int:
         """The buffer of a partial result. One maximum serves both `max` and `exp_sum`."""
-        if (x, address) not in self._partials:
-            self._partials[x, address] = self._buffer((math.prod(n for n, _ in factors),), x.dtype)
-            self._store(self._partials[x, address], address, x, guard)
-        return self._partials[x, address]
+        first = next(iter(values.values()))
+        if (first, address) not in self._partials:
+            self._partials[first, address] = buffer = self._buffer((size,), first.dtype)
+            for guard, value in values.items():
+                self._store(buffer, address, value, guard)
+        return self._partials[first, address]
 
 
 def _finish(

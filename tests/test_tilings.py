@@ -86,6 +86,32 @@ def test_one_kernel_pads_unaligned_operands_of_any_type(specs):
     assert "padded first" in kernel.emit()
 
 
+LONG_REDUCTIONS = {
+    "min": lambda y: (y + 99).min(1),
+    "argmax": lambda y: ((y - 99).argmax(1), (y - 99).max(1)),
+    "logsumexp": lambda y: jax.nn.logsumexp(y - 99, 1),
+    "columns": lambda y: (y + 1).sum(0),
+    "pairs": lambda y: (y + 1).reshape(len(y), -1, 2).sum(2),
+}
+
+
+@pytest.mark.parametrize("reduce", LONG_REDUCTIONS.values(), ids=LONG_REDUCTIONS)
+@pytest.mark.parametrize(
+    "backend, knobs", [("triton", {}), ("mosaic", {}), ("mosaic", {"cluster": "n"})], ids=str
+)
+def test_only_the_last_tile_of_a_long_reduction_masks_its_padding(backend, knobs, reduce):
+    """With a cluster, one block of the last pair lies wholly past the edge."""
+
+    def fn(x, w):
+        return reduce(jnp.dot(x, w, preferred_element_type=jnp.float32))
+
+    m, n = (1030, 24) if reduce is LONG_REDUCTIONS["columns"] else (70, 530)
+    specs, config = f"bf16[{m},64]~2 bf16[64,{n}]~2", BASE[backend] | knobs
+    planned = harness.check(fn, specs, backend=backend, config=config, outside=None).kernel
+    kernel = backends.build(planned.gemm, planned.config, planned.device)
+    assert len(getattr(kernel, "plan", kernel).outputs.branches) == 2
+
+
 def spell(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
 
