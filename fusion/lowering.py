@@ -20,7 +20,7 @@ from analysis.reasons import Refusal
 from fusion import region, targets
 from fusion.grouped import grouped_dot_p, grouped_dot_reference
 from fusion.options import KernelBuildWarning, NotFusedError, Options
-from fusion.plan import make_plan
+from fusion.plan import collecting_later, make_plan
 from fusion.planning import Choice
 from pallas_kernels import backends
 from pallas_kernels.device import H100
@@ -142,6 +142,7 @@ def _target(
     return targets.Target(device, targets.AUTOMATIC_MESH)
 
 
+@collecting_later()
 def _lower_region(
     is_cuda: bool,
     ctx: mlir.LoweringRuleContext,

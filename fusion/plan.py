@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable
+import gc
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from jax.extend import core
@@ -29,6 +31,23 @@ class Plan:
     declined: list[Reason]
 
 
+@contextlib.contextmanager
+def collecting_later() -> Iterator[None]:
+    """Pauses Python's cycle collector.
+
+    Planning makes so many small objects that it would run several full passes, each over all that
+    JAX has loaded, for a seventh of the time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collecting_later()
 def make_plan(
     jaxpr: core.Jaxpr,
     options: Options,
