@@ -72,7 +72,8 @@ def band(fusion: GemmFusion, config: Config) -> int:
     ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
     extent, block = (fusion.m, config.block_m) if ragged_n else (fusion.n, config.block_n)
     size = extent * fusion.products * steps(fusion, config) * config.block_k
-    return 1 if size <= 6 << 20 or extent <= 16 * block else 2048 // config.block_m
+    narrow = 16 if fusion.partition else 8  # A band that spans components shares no weights.
+    return 1 if size <= 6 << 20 or extent <= narrow * block else 2048 // config.block_m
 
 
 @functools.lru_cache(maxsize=64)

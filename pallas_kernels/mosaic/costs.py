@@ -5,10 +5,10 @@ Times are in cycles of one core. The constants were fitted to measurements on an
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from analysis import dtypes
 from analysis.dtypes import DType
@@ -29,17 +29,18 @@ from pallas_kernels.program import lanes_of, oriented
 from pallas_kernels.work import Side, Work, instructions
 
 _STAGES = 8  # Or as many as fit.
+_THROTTLED = 4e-4  # Seconds of products.
 _GATHER = 14  # Instructions' worth of time for an element of an operand from global memory.
 
 
 FIT = {
     "clock": 0.785, "bandwidth": 0.976, "start": 1.94, "cluster_start": 0.9, "step": 82.2,
     "narrowest": 19.8, "straddle": 0.8, "issue": 2.92, "throughput": 1.15, "blocked16": 1.2,
-    "blocked32": 0.985, "blocked64": 1.03, "serial": 163.0, "serial_issue": 10.0, "tma_rate": 52.1,
+    "blocked32": 0.985, "blocked64": 0.97, "serial": 163.0, "serial_issue": 10.0, "tma_rate": 52.1,
     "copy_rate": 44.6, "multicast": 0.186, "latency": 2490.0, "chase": 750.0, "tile": 357.0,
     "epilogue": 2.92, "shared_epilogue": 1.33, "scattered": 42.5, "store_rate": 50.6,
     "memory_rate": 84.5, "together": 1.12, "shared_rate": 159.0, "power": 0.000664,
-    "cluster_step": 30.0, "uneven": 0.826, "taking_turns": 0.98, "ceaseless": 1.12,
+    "cluster_step": 24.0, "uneven": 0.826, "taking_turns": 0.975, "ceaseless": 1.12,
     "beside": 0.0886, "partial": 1.0, "panel": 1140.0,
 }  # fmt: skip
 
@@ -79,22 +80,20 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
             or (not direct and unit_k == 64 and own * block_k < 128 * 64)
         ):
             continue
-        config = dataclasses.replace(
-            family,
-            block_m=block_m,
-            block_n=block_n,
-            block_k=block_k,
-            pingpong=pingpong,
-            rings=rings,
-            unit_k=unit_k,
-        )
-        config = dataclasses.replace(config, band=timing.band(turned, config))
+        knobs: dict[str, Any] = vars(family) | {
+            "block_m": block_m,
+            "block_n": block_n,
+            "block_k": block_k,
+        }
+        knobs |= {"pingpong": pingpong, "rings": rings, "unit_k": unit_k}
+        knobs["band"] = timing.band(turned, MosaicConfig(**knobs))
+        config = MosaicConfig(**knobs)
         for split_k in timing.splits(turned, config, device.cores * rings):
-            yield config if split_k == 1 else dataclasses.replace(config, split_k=split_k)
+            yield config if split_k == 1 else MosaicConfig(**dict(knobs, split_k=split_k))
         if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
                 if extent > block:
-                    yield dataclasses.replace(config, cluster=axis)
+                    yield MosaicConfig(**dict(knobs, cluster=axis))
 
 
 def _widening(dtype: DType) -> float:
@@ -113,14 +112,21 @@ def _straddles(tile: Tile) -> float:
 def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]:
     """For each element of a tile: instructions, accesses not in whole lines, and loads."""
     values = [store.value for store in stores]
-    count = instructions(values)
+    count, columns = instructions(values), plan.config.block_n
     loads = [load for load in find(values, Load) if len(lanes_of(load)) > 1]
-    scattered = sum(not comes_in_lines(plan, load) for load in loads) / 2
+    # A thread reads two adjacent elements at once, and four threads then a whole sector of f32.
+    scattered = sum(
+        1 / (load.dtype.itemsize + 1)
+        if contiguous(load.address, load.guard, "j", columns, 2)
+        else 0.5
+        for load in loads
+        if not comes_in_lines(plan, load)
+    )
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
             count += 1.5
-            aligned = contiguous(store.address, store.guard, "j", plan.config.block_n, 4)
+            aligned = contiguous(store.address, store.guard, "j", columns, 4)
             scattered += 1 if not has_lines(plan, store) else 0 if aligned else 0.5
         elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
             scattered += 0.6  # Rows are spread over threads, which must exchange them.
@@ -188,12 +194,14 @@ def _stages(config: MosaicConfig, work: Work, device: Device) -> float:
 def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> bool:
     """Whether a config is short of stages or registers, or loads rows of half a line."""
     columns = config.block_n * fusion.products
-    sums = config.block_m * columns // (1 if config.pingpong else 2)
+    rows = config.block_m // (1 if config.pingpong else 2)
+    sums = rows * columns
     is_busy = work.copies or work.lhs.instructions or work.crowded or work.loads > 1
     return bool(
         _stages(config, work, device) <= config.rings
         or (config.rings > 1 and (work.copies or columns > 128))
         or (sums > 128 * 128 and is_busy)
+        or (work.lhs.instructions and rows > 64 and sums >= 128 * 128 and config.unit_k > 32)
         or config.block_k * fusion.operand_type.itemsize / work.passes < 128
     )
 
@@ -237,7 +245,9 @@ def _step(
     )
     cycles += fetched * fit["power"]  # What a GPU spends on moving data, it takes from its clock.
     if not config.pingpong:
-        cycles += fit["cluster_step"] * bool(config.cluster)
+        # Blocks of a cluster wait for each other, which costs nothing once power sets the pace.
+        is_short = fusion.flops < _THROTTLED * device.flops
+        cycles += fit["cluster_step"] * (bool(config.cluster) and is_short)
         cycles *= fit["taking_turns"] if m > 128 and not in_registers else 1
     return cycles, timing.overlapped(tensor, feed) * fit["together"]
 
@@ -250,7 +260,7 @@ def _ending(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) 
     return (
         (fit["tile"] + elements * work.epilogue * pace) * fusion.r
         + elements * work.scattered * fit["scattered"]
-        + panels * work.loads * fit["panel"]
+        + panels * math.sqrt(work.loads) * fit["panel"]  # Their waits overlap in part.
         + moved / fit["store_rate"]
     )
 
