@@ -9,7 +9,6 @@ from analysis.gemm import GemmFusion
 from analysis.grow import Growth
 from analysis.index import Index
 from analysis.nodes import Accumulator, Apply, Load, Node, unwidened
-from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.device import Device
 
@@ -39,10 +38,13 @@ def _operand_bytes(growth: Growth, side: int) -> float:
     return (fusion.bytes_read(nodes) + array.nbytes) / growth.users[side]
 
 
-def _is_bare(node: Node) -> bool:
-    return all(x.op in ("stored", "product", "convert") for x in find(node, Apply)) and bool(
-        find(node, Accumulator)
-    )
+def _is_bare(node: Node, growth: Growth) -> bool:
+    """Whether a value is the product itself. XLA applies an operand's scale to that operand."""
+    while isinstance(node, Apply) and node.op in ("stored", "product", "convert"):
+        node = node.args[0]
+    for _ in range(sum(growth.scaled)):
+        node = node.args[0] if isinstance(node, Apply) and node.op == "mul" else node
+    return isinstance(node, Accumulator)
 
 
 def _epilogue_bytes(growth: Growth) -> float:
@@ -54,14 +56,14 @@ def _epilogue_bytes(growth: Growth) -> float:
     ):
         whole = sum(result.array.size for result in fusion.results) == growth.product.size
         if whole and all(
-            _is_bare(w.value) and _is_matrix(fusion, w.address, ("m", "n")) for w in writes
+            _is_bare(w.value, growth) and _is_matrix(fusion, w.address, ("m", "n")) for w in writes
         ):
             return 0
     # A product that is also a result is written either way.
     again = sum(
         r.array.nbytes
         for r in fusion.results
-        if not r.reduction and all(_is_bare(w.value) for w in r.writes)
+        if not r.reduction and all(_is_bare(w.value, growth) for w in r.writes)
     )
     return max(growth.product.nbytes + timing.result_bytes(fusion) - again, 0)
 
@@ -123,6 +125,7 @@ def seconds(growth: Growth, device: Device) -> float:
     if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
         slowdown = 2.4
     size = float(sum(array.nbytes for array in (*growth.operands, growth.product)))
+    size += timing.rewritten_bytes(fusion) / 2
     start = 2.4e-6 + min(fusion.k * 1.5e-9, 2e-6)  # A long k takes a while, or a second kernel.
     if not fusion.exact and (width := int(alignment(growth))) < 16:
         slowdown *= {8: 1.6, 4: 2}.get(width, 3.5)

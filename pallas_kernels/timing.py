@@ -13,6 +13,7 @@ from pallas_kernels.outputs import linear_part
 from pallas_kernels.schedule import ceil_div
 
 _FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
+_MERGING = 1.5
 LAUNCH = 1.8e-6  # The least that any kernel takes.
 
 
@@ -94,6 +95,14 @@ def least_bytes(fusion: GemmFusion) -> int:
     return read + sum(result.array.nbytes for result in fusion.results)
 
 
+@functools.lru_cache(maxsize=64)
+def rewritten_bytes(fusion: GemmFusion) -> float:
+    """Extra traffic for results whose rows start inside sectors, which memory must then merge."""
+    arrays = (result.array for result in fusion.results if result.array.shape)
+    rows = ((array.nbytes, array.shape[-1] * array.dtype.itemsize) for array in arrays)
+    return _MERGING * sum(size for size, row in rows if row % 16 and row > 512)
+
+
 def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
     """The partial sums or reductions that a kernel leaves for XLA to finish."""
     if config.split_k > 1:
@@ -119,6 +128,6 @@ def finish(
 ) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
-    moved = least_bytes(fusion) + _partial_bytes(fusion, config)
+    moved = least_bytes(fusion) + rewritten_bytes(fusion) + _partial_bytes(fusion, config)
     memory = moved / (bandwidth * device.bandwidth)
     return start + overlapped(compute, memory) + helpers(fusion, config, device)

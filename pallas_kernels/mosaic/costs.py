@@ -5,10 +5,10 @@ Times are in cycles of one core. The constants were fitted to measurements on an
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from analysis import dtypes
 from analysis.dtypes import DType
@@ -80,20 +80,22 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
             or (not direct and unit_k == 64 and own * block_k < 128 * 64)
         ):
             continue
-        knobs: dict[str, Any] = vars(family) | {
-            "block_m": block_m,
-            "block_n": block_n,
-            "block_k": block_k,
-        }
-        knobs |= {"pingpong": pingpong, "rings": rings, "unit_k": unit_k}
-        knobs["band"] = timing.band(turned, MosaicConfig(**knobs))
-        config = MosaicConfig(**knobs)
+        config = dataclasses.replace(
+            family,
+            block_m=block_m,
+            block_n=block_n,
+            block_k=block_k,
+            pingpong=pingpong,
+            rings=rings,
+            unit_k=unit_k,
+        )
+        config = dataclasses.replace(config, band=timing.band(turned, config))
         for split_k in timing.splits(turned, config, device.cores * rings):
-            yield config if split_k == 1 else MosaicConfig(**dict(knobs, split_k=split_k))
+            yield config if split_k == 1 else dataclasses.replace(config, split_k=split_k)
         if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
                 if extent > block:
-                    yield MosaicConfig(**dict(knobs, cluster=axis))
+                    yield dataclasses.replace(config, cluster=axis)
 
 
 def _widening(dtype: DType) -> float:

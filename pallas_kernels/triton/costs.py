@@ -62,15 +62,15 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
         elements = m * n * accumulators * (4 if turned.exact else 1)
         k = max(min(depth // size, timing.power_above(turned.k)), 32 if size == 1 else 16)
         wasteful = (m > 16 and m >= 2 * rows) or (n > 16 and n >= 2 * columns)
-        # An address for each gathered row would not fit beside so many sums.
-        wasteful |= m > 128 and bool(find(turned.operands("lhs"), Read))
+        warps = 8 if elements >= 128 * 128 and m >= 128 else 4
+        # An address for each gathered row would not fit beside the sums.
+        wasteful |= m > 16 * warps and bool(find(turned.operands("lhs"), Read))
         if (
             wasteful
             or (elements > 128 * 256 and m * n > 256)
             or (depth > 128 and (m * n > 64 * 64 or k * size < depth))
         ):
             continue
-        warps = 8 if elements >= 128 * 128 and m >= 128 else 4
         config = dataclasses.replace(family, block_m=m, block_n=n, block_k=k, warps=warps)
         stage = _stage_bytes(turned, config)
         room = device.shared_memory - 4 * m * n // 2 * (
