@@ -59,7 +59,7 @@ class _Grower:
         self.site, self.parts = site, parts
         self.axes = products.axes(site.products[0])
         self.number = {value: i for i, value in enumerate(site.values)}
-        self.through = Reader(set(site.upstream), self.number.__getitem__)
+        self.through = Reader(set(site.upstream), self.number.__getitem__, site.repeated)
         self.bare = Reader((), self.number.__getitem__)
         self.downstream = site.downstream if "epilogue" in parts else []
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Sequence
 import numpy as np
 
 from analysis import elementwise, movement
+from analysis.dtypes import BF16, F16
 from analysis.graph import Op, Value
 from analysis.guard import ALWAYS
 from analysis.index import ZERO, flatten
@@ -31,11 +32,21 @@ def apply(op: Op, args: Sequence[Node]) -> Node:
     return Apply(op.output.dtype, op.name, tuple(args), params)
 
 
-class Reader:
-    """Looks through the operations in `absorb`. Any other value is loaded, as array `number(v)`."""
+def _may_be_wide(node: Node) -> bool:
+    return isinstance(node, Apply) and node.dtype in (BF16, F16) and node.op != "convert"
 
-    def __init__(self, absorb: Container[Op], number: Callable[[Value], int]) -> None:
-        self._absorb, self._number = absorb, number
+
+class Reader:
+    """Looks through the operations in `absorb`. Any other value is loaded, as array `number(v)`.
+
+    XLA runs those in `repeated` too. Where one of them widens a value, the kernel must see the bits
+    that XLA does: else `x - mean(x)` would not be zero for a constant `x`.
+    """
+
+    def __init__(
+        self, absorb: Container[Op], number: Callable[[Value], int], repeated: Container[Op] = ()
+    ) -> None:
+        self._absorb, self._number, self._repeated = absorb, number, repeated
         self._read: dict[tuple[Value, Coordinates], Node] = {}
 
     def __call__(self, value: Value, at: Coordinates) -> Node:
@@ -51,4 +62,7 @@ class Reader:
             return Load(value.dtype, self._number(value), flatten(at, value.shape), ALWAYS)
         if op.name in movement.PULL:
             return movement.PULL[op.name](op, at, self)
-        return apply(op, [self(v, operand_coordinates(v, at)) for v in op.inputs])
+        args = [self(v, operand_coordinates(v, at)) for v in op.inputs]
+        if op in self._repeated and op.name == "convert_element_type" and _may_be_wide(args[0]):
+            args = [Apply(args[0].dtype, "stored", tuple(args), ())]
+        return apply(op, args)

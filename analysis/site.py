@@ -184,6 +184,16 @@ class Site:
         self.upstream.reverse()
 
     @property
+    def repeated(self) -> set[Op]:
+        """The operations upstream that XLA must also run, for users outside the site."""
+        alone, repeated = set(self.ops), set()
+        for op in reversed(self.upstream):
+            if op.output.returned or not alone.issuperset(op.output.users):
+                alone.remove(op)
+                repeated.add(op)
+        return repeated
+
+    @property
     def signature(self) -> Hashable:
         number = {value: i for i, value in enumerate(self.values)}
         inside = set(self.ops)

@@ -180,6 +180,17 @@ def test_a_long_history_of_an_operand_leaves_room_for_the_epilogue():
     assert {"transpose", "iota", "eq"} <= set(kernel.absorbed)
 
 
+@on_each_backend
+def test_a_kernel_and_xla_round_a_value_that_both_compute_alike(backend):
+    def centred(column, scale, w):
+        x = jnp.broadcast_to(column * scale, (32, 64)).astype(F32)
+        return (x - x.mean(-1, keepdims=True)).astype(BF16) @ w
+
+    specs = "bf16[32,1] bf16[] bf16[64,16]"
+    run = harness.run(centred, specs, backend=backend, absorbs="mul sub", outside=None, reads=[0])
+    assert not run.result.any()
+
+
 def rms_norm(x, gain, w):
     wide = x.astype(F32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * gain).astype(
