@@ -40,7 +40,7 @@ FIT = {
     "copy_rate": 44.6, "multicast": 0.186, "latency": 2490.0, "chase": 750.0, "tile": 357.0,
     "epilogue": 2.92, "shared_epilogue": 1.33, "scattered": 42.5, "store_rate": 50.6,
     "memory_rate": 84.5, "together": 1.12, "shared_rate": 159.0, "power": 0.000664,
-    "cluster_step": 24.0, "uneven": 0.826, "taking_turns": 0.975, "ceaseless": 1.12,
+    "cluster_step": 24.0, "uneven": 0.826, "hollow": 1.17, "taking_turns": 0.975, "ceaseless": 1.12,
     "beside": 0.0886, "partial": 1.0, "panel": 1140.0,
 }  # fmt: skip
 
@@ -292,6 +292,8 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     cycles = timing.overlapped(cycles, starved) * fit["clock"]
     start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
     total = timing.finish(fusion, config, device, cycles, start, fit["bandwidth"])
+    if work.lhs.instructions and 2 * fusion.m <= config.block_m:
+        total *= fit["hollow"]  # A prologue on a tile that is mostly past the edge.
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)
