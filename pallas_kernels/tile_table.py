@@ -26,11 +26,12 @@ def tile_table(given: jax.Array, cumulative: bool, rows: int, block: int, slots:
     lengths = clipped_extents(lengths, rows)
 
     def tiles(count: jax.Array) -> jax.Array:
-        return lax.div(count, jnp.int32(block)) + (lax.rem(count, jnp.int32(block)) > 0)
+        partial = lax.rem(count, jnp.int32(block)) > 0
+        return lax.div(count, jnp.int32(block)) + partial.astype(jnp.int32)
 
     sums = offsets_from_extents(jnp.stack([lengths, tiles(lengths)]), rows)
     last = lengths.size  # The part after all components.
-    slot, field = jnp.arange(slots, dtype=jnp.int32)[:, None, None], jnp.arange(4)[:, None]
+    slot, field, part = jnp.ix_(*(jnp.arange(n, dtype=jnp.int32) for n in (slots, 4, last + 1)))
 
     def bound(kind: int, part: jax.Array | int, beyond: int) -> jax.Array:
         return jnp.where(part > last, beyond, sums.at[kind, part].get(mode="clip"))
@@ -49,6 +50,5 @@ def tile_table(given: jax.Array, cumulative: bool, rows: int, block: int, slots:
     if slots * last > _MOST_PAIRS:
         found = jnp.searchsorted(sums[1, 1:], slot, side="right", method="scan_unrolled")
         return entries(found.astype(jnp.int32))[..., 0]
-    part = jnp.arange(last + 1, dtype=jnp.int32)
     holds = (bound(1, part, 0) <= slot) & (slot < bound(1, part + 1, slots))
     return jnp.sum(jnp.where(holds, entries(part), 0), axis=-1, dtype=jnp.int32)

@@ -98,6 +98,25 @@ def test_strict_promotion(backend):
     assert backend in launch
 
 
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+@pytest.mark.parametrize("x64", [False, True])
+def test_strict_promotion_in_what_the_pass_itself_traces(backend, x64):
+    """A count of labels, a permutation, a tile table and a picked label are all rewritten."""
+
+    def fn(x, w, labels):
+        order = jnp.argsort(labels)
+        y = jax.lax.ragged_dot(x[order], w, jnp.bincount(labels, length=4).astype(jnp.int32))
+        return y[jnp.argsort(order)], jnp.take_along_axis(x @ w[0], labels[:, None], 1)
+
+    args = integers(40, 16), integers(4, 16, 8), jnp.arange(40, dtype=jnp.int32) % 3
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.enable_x64(x64),
+    ):
+        assert len(check(fuse(fn, backend=backend), fn, *args)) == 2
+
+
 def test_disable_jit_runs_the_function_on_concrete_values():
     def fn(x, w):
         return layer(x, w) if x[0, 0] > -5 else None
