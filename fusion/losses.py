@@ -13,22 +13,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from analysis import products, support
 from analysis.dtypes import BF16, F32
-from analysis.graph import Graph
+from analysis.graph import Graph, transparent_body
+from fusion import compat
 
 # Operations whose transposes are linear too. A user's rule need not be: it may clip.
 _LINEAR = support.RECOMPUTABLE | products.NAMES | {"reduce_sum", "scatter-add"}
 
 
-def scales_freely(tangent: Graph, count: int) -> bool:
+def scales_freely(jaxpr: core.Jaxpr, count: int) -> bool:
     """Whether a linear map of its last `count` inputs gives one number, and a scale can cross it.
 
     Scaling a loss keeps a gradient within the range of f16, so none crosses a type of that range.
     """
-    if len(tangent.outputs) != 1 or tangent.outputs[0].shape:
+    if len(jaxpr.out_avals) != 1 or getattr(jaxpr.out_avals[0], "shape", None) != ():
         return False
+    tangent = Graph(jaxpr, lambda eqn: transparent_body(compat.unmarked(eqn)))
     linear = set(tangent.inputs[len(tangent.inputs) - count :])
     for op in tangent.ops:
         if op.effects or op.name not in _LINEAR or op.name == "reduce_precision":

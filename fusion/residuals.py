@@ -44,10 +44,6 @@ def _is_cheap(eqn: core.JaxprEqn) -> bool:
     return all(map(_is_cheap, body.eqns)) if body else eqn.primitive.name in support.RECOMPUTABLE
 
 
-def _linear_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-    return transparent_body(compat.unmarked(eqn))
-
-
 def _can_repeat(op: Op) -> bool:
     return op.name in support.RECOMPUTABLE or _is_cheap(op.eqn)
 
@@ -132,7 +128,7 @@ def _linearize(
         is_vjp
         and not len(stock.structured)
         and 0 < sum(map(_bytes, varied)) <= sum(map(_bytes, stored))
-        and losses.scales_freely(Graph(stock.tangent, _linear_body), len(varied))
+        and losses.scales_freely(stock.tangent, len(varied))
     )
 
     def with_gradient(*arrays: Any) -> list[Any]:
