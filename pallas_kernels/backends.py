@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -59,9 +60,9 @@ def estimates(backend: str, fusion: GemmFusion, device: Device) -> Iterator[tupl
         return
     for family in mosaic_costs.families(fusion):
         with contextlib.suppress(Refusal):
-            work = _mosaic_work(fusion, family, device)
+            works = {turns: _assumed_work(fusion, family, turns, device) for turns in (True, False)}
             for config in mosaic_costs.configs(fusion, family, device):
-                yield config, mosaic_costs.seconds(fusion, config, work, device)
+                yield config, mosaic_costs.seconds(fusion, config, works[config.pingpong], device)
 
 
 def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
@@ -73,11 +74,20 @@ def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
         return 0
     kind = (config.swap, config.repack)
     family = next(f for f in mosaic_costs.families(fusion) if (f.swap, f.repack) == kind)
-    actual, assumed = (
-        mosaic_costs.seconds(fusion, config, _mosaic_work(fusion, c, device), device)
-        for c in (config, family)
+    works = (
+        _mosaic_work(fusion, config, device),
+        _assumed_work(fusion, family, config.pingpong, device),
     )
+    actual, assumed = (mosaic_costs.seconds(fusion, config, work, device) for work in works)
     return actual - assumed
+
+
+def _assumed_work(fusion: GemmFusion, family: MosaicConfig, pingpong: bool, device: Device) -> Work:
+    """The work of a family's configs. Sharing a tile changes only how an epilogue's loads come."""
+    work = _mosaic_work(fusion, family, device)
+    if pingpong or not work.loads:
+        return work
+    return _mosaic_work(fusion, dataclasses.replace(family, pingpong=False), device)
 
 
 @functools.lru_cache(maxsize=64)

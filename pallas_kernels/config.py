@@ -64,3 +64,13 @@ class MosaicConfig(Config):
     unit_k: int = 64
     cluster: str = ""
     repack: bool = False
+
+    @property
+    def sharing(self) -> int:
+        """Warpgroups at work on one tile."""
+        return 1 if self.pingpong else 2
+
+    @property
+    def rows(self) -> int:
+        """Rows of a tile that one warpgroup computes."""
+        return self.block_m // self.sharing

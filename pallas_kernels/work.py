@@ -45,7 +45,8 @@ class Work:
     scattered: accesses of the epilogue, for each element, that are not in whole lines.
     passes: products on the tensor cores for each that the program has.
     crowded: whether the epilogue needs many registers, to both store and reduce whole rows.
-    loads: tiles that the epilogue reads from memory.
+    loads: tiles that the epilogue reads from memory, and waits for.
+    brought: bytes, for each element, of the tiles that are in shared memory when it starts.
     serial: whether the tensor cores wait while operands are computed.
     """
 
@@ -59,6 +60,7 @@ class Work:
     passes: float = 1
     crowded: bool = False
     loads: float = 0
+    brought: float = 0
 
 
 def instructions(roots: object) -> float:

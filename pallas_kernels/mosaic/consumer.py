@@ -8,23 +8,20 @@ from pallas_kernels.mosaic.evaluate import Scope, instruction
 from pallas_kernels.mosaic.machine import Reg, join
 from pallas_kernels.mosaic.mainloop import MainLoop
 from pallas_kernels.mosaic.pipeline import Ring
-from pallas_kernels.mosaic.plan import STAGING
 
 
-def consume(ring: Ring, scope: Scope, first_output: int) -> None:
+def consume(ring: Ring, scope: Scope) -> None:
     """Computes half the rows of every tile of this block, or with ping-pong every other tile.
 
     Then one consumer's epilogue runs under the other's main loop. Only the ring orders them.
     """
     m, plan, fusion = ring.machine, ring.plan, ring.plan.fusion
-    top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.rows
-    blocks = plan.rows // 64
+    top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.config.rows
+    blocks = plan.config.rows // 64
     rows = [top + fragments.rows(m, block, plan.row_order or 16, blocks) for block in range(blocks)]
-    spare = m.shared + plan.spare
-    scratch = spare + m.warpgroup * plan.scratch
-    staging = spare + (m.warpgroup * 4 + m.thread // 32) * STAGING + 2 * plan.scratch
+    scratch = m.shared + m.warpgroup * plan.scratch + plan.spare
     loops = [MainLoop(ring, stretch, top, rows, scratch) for stretch in plan.stretches]
-    epilogue = Epilogue(m, plan, top, rows, staging, first_output)
+    epilogue = Epilogue(ring, top, rows)
 
     def zeros(count: int) -> list[Reg]:
         return [m.constant(0).spread((count * plan.config.block_n // 8, 2, 2))] * len(rows)
@@ -66,8 +63,7 @@ def consume(ring: Ring, scope: Scope, first_output: int) -> None:
         tile = ring.tile(scope, number)
         epilogue.load_early(tile)
         place, totals = summed(tile, place) if plan.outputs.summed else products(tile, place)
-        epilogue.store(tile, totals)
-        return place
+        return epilogue.run(tile, place, totals)
 
     # Every stage starts empty.
     m.arrive(ring.empty(ring.slots), m.warpgroup.op("setp.eq.u32", 0) if plan.alternates else None)

@@ -20,8 +20,15 @@ from analysis.terms import find
 from pallas_kernels import timing
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic.epilogue import comes_in_lines, has_lines
-from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route
+from pallas_kernels.mosaic.plan import (
+    Fragment,
+    Operand,
+    Plan,
+    Route,
+    accumulators,
+    fits_registers,
+    stages,
+)
 from pallas_kernels.mosaic.repack import unaligned_inputs
 from pallas_kernels.mosaic.tiles import Tile, contiguous
 from pallas_kernels.outputs import Reduce, Store
@@ -41,7 +48,7 @@ FIT = {
     "epilogue": 2.92, "shared_epilogue": 1.33, "scattered": 42.5, "store_rate": 50.6,
     "memory_rate": 84.5, "together": 1.12, "shared_rate": 159.0, "power": 0.000664,
     "cluster_step": 24.0, "uneven": 0.826, "hollow": 1.17, "taking_turns": 0.975, "ceaseless": 1.12,
-    "beside": 0.0886, "partial": 1.0, "panel": 1140.0,
+    "beside": 0.0886, "partial": 1.0, "panel": 1140.0, "brought": 0.7,
 }  # fmt: skip
 
 
@@ -70,16 +77,7 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
     for (block_m, pingpong, rings), block_n, depth, unit_k in itertools.product(
         teams, widths, (1, 2), (64,) if direct else (64, 32)
     ):
-        block_k, own = family.block_k * depth, block_m // (1 if pingpong else 2)
-        sums = own * block_n * turned.products
-        too_deep = depth > 1 and ((sums > 64 * 128 and block_k > 64) or turned.k <= family.block_k)
-        if (
-            sums > 128 * 192
-            or block_m >= 4 * max(rows, 48)
-            or too_deep
-            or (not direct and unit_k == 64 and own * block_k < 128 * 64)
-        ):
-            continue
+        block_k = family.block_k * depth
         config = dataclasses.replace(
             family,
             block_m=block_m,
@@ -89,10 +87,19 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
             rings=rings,
             unit_k=unit_k,
         )
+        sums = accumulators(turned, config)
+        too_deep = depth > 1 and ((sums > 64 and block_k > 64) or turned.k <= family.block_k)
+        if (
+            not fits_registers(turned, config)
+            or block_m >= 4 * max(rows, 48)
+            or too_deep
+            or (not direct and unit_k == 64 and config.rows * block_k < 128 * 64)
+        ):
+            continue
         config = dataclasses.replace(config, band=timing.band(turned, config))
         for split_k in timing.splits(turned, config, device.cores * rings):
             yield config if split_k == 1 else dataclasses.replace(config, split_k=split_k)
-        if timing.tiles(turned, config) > device.cores and sums >= 64 * 128:
+        if timing.tiles(turned, config) > device.cores and sums >= 64:
             for axis, extent, block in (("m", rows, block_m), ("n", columns, block_n)):
                 if extent > block:
                     yield dataclasses.replace(config, cluster=axis)
@@ -115,21 +122,21 @@ def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]
     """For each element of a tile: instructions, accesses not in whole lines, and loads."""
     values = [store.value for store in stores]
     count, columns = instructions(values), plan.config.block_n
-    loads = [load for load in find(values, Load) if len(lanes_of(load)) > 1]
+    loads = [x for x in find(values, Load) if len(lanes_of(x)) > 1 and x not in plan.brought]
     # A thread reads two adjacent elements at once, and four threads then a whole sector of f32.
     scattered = sum(
         1 / (load.dtype.itemsize + 1)
         if contiguous(load.address, load.guard, "j", columns, 2)
         else 0.5
         for load in loads
-        if not comes_in_lines(plan, load)
+        if load not in plan.traffic.line_loads
     )
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
             count += 1.5
             aligned = contiguous(store.address, store.guard, "j", columns, 4)
-            scattered += 1 if not has_lines(plan, store) else 0 if aligned else 0.5
+            scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
         elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
             scattered += 0.6  # Rows are spread over threads, which must exchange them.
     return count, scattered, len(loads)
@@ -185,25 +192,24 @@ def work(plan: Plan) -> Work:
         passes,
         crowded,
         loads,
+        sum(load.dtype.itemsize for load in plan.brought),
     )
 
 
-def _stages(config: MosaicConfig, work: Work, device: Device) -> float:
+def _stages(config: MosaicConfig, work: Work, device: Device) -> int:
     stage = (config.block_m * work.lhs.size + config.block_n * work.rhs.size) * config.block_k
-    return min((device.shared_memory - 20000) // max(stage * config.rings, 1), config.stages)
+    return stages(config, stage, 0, device)
 
 
 def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> bool:
     """Whether a config is short of stages or registers, or loads rows of half a line."""
-    columns = config.block_n * fusion.products
-    rows = config.block_m // (1 if config.pingpong else 2)
-    sums = rows * columns
+    sums = accumulators(fusion, config)
     is_busy = work.copies or work.lhs.instructions or work.crowded or work.loads > 1
     return bool(
         _stages(config, work, device) <= config.rings
-        or (config.rings > 1 and (work.copies or columns > 128))
-        or (sums > 128 * 128 and is_busy)
-        or (work.lhs.instructions and rows > 64 and sums >= 128 * 128 and config.unit_k > 32)
+        or (config.rings > 1 and work.copies)
+        or (sums > 128 and is_busy)
+        or (work.lhs.instructions and config.rows > 64 and sums >= 128 and config.unit_k > 32)
         or config.block_k * fusion.operand_type.itemsize / work.passes < 128
     )
 
@@ -217,7 +223,7 @@ def _step(
     """
     fit, m, n, k = FIT, config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize / work.passes
-    sharing = 1 if config.pingpong else 2  # Warpgroups at work on one tile.
+    sharing = config.sharing
     in_registers = work.lhs.instructions > 0 and size == 2
     # A narrow wgmma waits for its left operand, from shared memory or from registers.
     narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
@@ -258,12 +264,12 @@ def _ending(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) 
     """The cycles of a tile's epilogue, which reads and writes `moved` bytes."""
     fit, elements = FIT, config.block_m * config.block_n / 128
     pace = fit["epilogue" if config.pingpong else "shared_epilogue"]
-    panels = config.block_m // (64 if config.pingpong else 128) * math.ceil(config.block_n / 64)
+    panels = config.rows // 64 * math.ceil(config.block_n / 64)
     return (
         (fit["tile"] + elements * work.epilogue * pace) * fusion.r
         + elements * work.scattered * fit["scattered"]
         + panels * math.sqrt(work.loads) * fit["panel"]  # Their waits overlap in part.
-        + moved / fit["store_rate"]
+        + max(moved - 128 * elements * work.brought * fit["brought"], 0) / fit["store_rate"]
     )
 
 

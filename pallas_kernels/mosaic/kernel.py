@@ -36,7 +36,6 @@ class MosaicKernel:
         self.plan = plan = Plan(oriented(fusion, config), config, device, lengths, interpret)
         if interpret:
             plan.clusters = min(plan.clusters, _SIMULATED_CORES)
-        self._first_view = len(fusion.inputs) + (plan.schedule.table is not None)
 
     @property
     def source(self) -> str:
@@ -52,11 +51,11 @@ class MosaicKernel:
 
         def producer() -> None:
             m.keep_registers(spare)
-            produce(ring, scope.nested(), self._first_view)
+            produce(ring, scope.nested())
 
         def consumer() -> None:
             m.keep_registers((512 - spare * rings) // 16 * 8)
-            consume(ring, scope.nested(), self._first_view + len(self.plan.views))
+            consume(ring, scope.nested())
 
         m.when(m.warpgroup.op("setp.ge.u32", 2), producer)
         m.when(m.warpgroup.op("setp.lt.u32", 2), consumer)

@@ -12,7 +12,7 @@ from analysis.index import Div, Index, Mod, Read
 from analysis.nodes import Accumulator, Apply, Constant, Holds, Load, Node, Position
 from analysis.terms import Term, walk
 from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route, Stretch
-from pallas_kernels.mosaic.tiles import Tile
+from pallas_kernels.mosaic.tiles import Box, Tile
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
 _LONGEST = 60  # Characters of a subexpression that is not given a name.
@@ -93,13 +93,17 @@ def _indented(lines: Iterator[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
 
 
+def _fetched(array: int, box: Box, spell: _Speller) -> str:
+    return f"TMA from in{array}[{spell(box.corner)}], rows {box.stride} apart"
+
+
 def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
     layout = tile.layout
     shape = f"{layout.rows} rows of {layout.width} B, swizzle {layout.swizzle}"
     if tile.box is None:
         how = f"threads copy in{tile.array}[{spell(tile.address)}{spell.where(tile.guard)}]"
     else:
-        how = f"TMA from in{tile.array}[{spell(tile.box.corner)}], rows {tile.box.stride} apart"
+        how = _fetched(tile.array, tile.box, spell)
         how += "; threads copy the last step" * (zeroed and not tile.box.zero_tail)
     return spell.statement(
         f"tile{number} ({' by '.join(filter(None, tile.lanes))}; {shape}): {how}"
@@ -166,6 +170,10 @@ def _tile(plan: Plan) -> Iterator[str]:
     if outputs.summed:
         yield f"for r in range({plan.fusion.r}):"
     yield from _indented(products()) if outputs.summed else products()
+    if plan.brought:
+        yield f"producer, into the next {len(plan.closing)} stages:"
+    for load, box in plan.brought.items():
+        yield from _indented(iter(spell.statement(_fetched(load.array, box, spell))))
     yield "consumers:"
     yield from _indented(stores())
 
@@ -174,7 +182,7 @@ def listing(name: str, plan: Plan) -> str:
     """The roles, the ring, how each tile is loaded and multiplied, the pointers, and the stores."""
     config, schedule = plan.config, plan.schedule
     inputs = [*plan.fusion.inputs, *filter(None, [schedule.table])]
-    sharing = "take tiles in turn" if config.pingpong else f"take {plan.rows} rows of a tile each"
+    sharing = "take tiles in turn" if config.pingpong else f"take {config.rows} rows of a tile each"
     pairs = f" in pairs along {config.cluster}" * (plan.blocks > 1)
     lines = [
         f"kernel {name} ({config})",

@@ -48,7 +48,7 @@ class Ring:
 
     def start(self) -> None:
         m, plan = self.machine, self.plan
-        readers = 4 * plan.blocks * (1 if plan.config.pingpong else 2)
+        readers = 4 * plan.blocks * plan.config.sharing
         writers = 1 + WARPGROUP * plan.copies
         empty, full = (
             self._barrier(self.slots, m.constant(static(b, 1))) for b in ([0, 1], [2, 3])

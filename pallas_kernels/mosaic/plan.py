@@ -24,13 +24,14 @@ from analysis.terms import Term, find, walk
 from pallas_kernels import formats
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
+from pallas_kernels.mosaic.machine import WARPGROUP
 from pallas_kernels.mosaic.tiles import Layout, Tile, find_tile
+from pallas_kernels.mosaic.traffic import STAGING, Traffic
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.outputs import Outputs
 from pallas_kernels.program import KLoop
 from pallas_kernels.schedule import Schedule, ceil_div
 
-STAGING = 2048  # Bytes in which one warp turns 16 rows of a result into whole lines.
 # For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
 # and Mosaic does not count its own: a kernel that leaves it no room compiles, and fails to launch.
 _RESERVED = 3072
@@ -172,7 +173,7 @@ class Stretch:
             lowered = self.k.zero_tail(lowered)
         if in_registers:
             return Operand(Route.REGISTERS, dtype, lowered)
-        rows = plan.rows if lane == "i" else ceil_div(self._extents["j"], 64) * 64
+        rows = plan.config.rows if lane == "i" else ceil_div(self._extents["j"], 64) * 64
         layout = Layout(self.scratch, rows, self._extents["lane"] * dtype.itemsize)
         self.scratch = layout.end
         return Operand(Route.STAGED, dtype, lowered, layout)
@@ -212,14 +213,34 @@ class Stretch:
         return self.k(node, from_tile)
 
 
+def accumulators(fusion: GemmFusion, config: MosaicConfig) -> int:
+    """The registers of a thread that hold the products."""
+    return config.rows * config.block_n * fusion.products // WARPGROUP
+
+
+def fits_registers(fusion: GemmFusion, config: MosaicConfig) -> bool:
+    """Whether the products fit, beside any sums of them over steps of fp8 or over `r`."""
+    copies = 1 + (fusion.operand_type in FP8) + (fusion.r > 1)
+    # Four warpgroups start with too few registers for one wide wgmma.
+    too_wide = config.rings > 1 and config.block_n * fusion.products > 128
+    return accumulators(fusion, config) * copies <= _MAX_ACCUMULATOR_REGISTERS and not too_wide
+
+
+def stages(config: MosaicConfig, stage: float, scratch: int, device: Device) -> int:
+    """How many steps of `stage` bytes are in flight, if each consumer has `scratch` bytes."""
+    room = device.shared_memory - _RESERVED - 2 * scratch - 8 * STAGING.end
+    return min(config.stages, int(room // max(stage * config.rings, 1)))
+
+
 class Plan:
     """Everything about a kernel that is known before it runs. Raises `Refusal` if it cannot exist.
 
     Attributes:
-        rows: rows of a tile that one warpgroup computes.
         row_order: the bits of the elements by which rows are dealt to threads (see `fragments`).
         full_f32: f32 operands are not rounded, as on a CPU.
         stage, stages: the bytes of one step's tiles, and how many steps are in flight.
+        closing, brought: the steps that follow a tile's k loops, and the epilogue's loads in them.
+        first_view, first_output: where those start among the kernel's arguments.
     """
 
     def __init__(
@@ -231,15 +252,11 @@ class Plan:
         full_f32: bool,
     ) -> None:
         self.fusion, self.config, self.lengths, self.full_f32 = fusion, config, lengths, full_f32
-        self.rows = config.block_m // (1 if config.pingpong else 2)
         self.alternates = config.pingpong and config.rings == 1
         self.warpgroups = 2 + config.rings
         self.promotes = fusion.operand_type in FP8  # Their tensor cores keep fewer bits than f32.
-        registers = self.rows * config.block_n * fusion.products // 128
-        if registers * (1 + self.promotes + (fusion.r > 1)) > _MAX_ACCUMULATOR_REGISTERS:
+        if not fits_registers(fusion, config):
             raise Refusal(f"the accumulators of a {config} tile do not fit in registers")
-        if config.rings > 1 and config.block_n * fusion.products > 128:
-            raise Refusal("four warpgroups start with too few registers for so wide a product")
         self.schedule = Schedule(fusion, config, config.cluster)
         self.row_order: int | None = None
         self.stretches = [Stretch(self, loop) for loop in fusion.loops]
@@ -255,23 +272,29 @@ class Plan:
             raise Refusal("Mosaic kernels index with 32 bits")
         self.stage = max(stretch.size for stretch in self.stretches)
         self.scratch = max(stretch.scratch for stretch in self.stretches)
-        fixed = 2 * self.scratch + 8 * STAGING
-        self.stages = min(
-            config.stages,
-            (device.shared_memory - _RESERVED - fixed) // max(self.stage * config.rings, 1),
-        )
+        self.traffic = Traffic(self.outputs, fusion.inputs, config, self.row_order == 16)
+        self.stages = stages(config, self.stage, self.scratch, device)
         if full_f32:  # It may stage more than the GPU would, and a CPU has the room.
             self.stages = max(self.stages, 2)
         if self.stages < 2:
             raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
-        # Where the scratch and the staging start.
-        self.spare = config.rings * self.stages * self.stage
-        self.barriers = self.spare + fixed
+        self.spare = config.rings * self.stages * self.stage  # Where the scratch starts.
+        self.staging = self.spare + 2 * self.scratch
+        self.barriers = self.staging + 8 * STAGING.end
         self.shared_memory = self.barriers + 512
         self.blocks = 2 if config.cluster else 1
         self.clusters = min(device.cores // self.blocks, self.schedule.tiles)
         tiles = [(t, n in s.zeroed) for s in self.stretches for n, t in enumerate(s.tiles)]
-        self.views = list(dict.fromkeys((t.array, t.box.stride) for t, _ in tiles if t.box))
+        # A stage held through an epilogue would stall the other consumer of a ping-pong pair.
+        most = 0 if config.pingpong else self.stages - 1
+        self.closing = self.traffic.closing_steps(self.stage, most)
+        self.brought = {load: self.traffic.boxes[load] for step in self.closing for load, _ in step}
+        boxes = [(tile, tile.box) for tile, _ in tiles if tile.box]
+        self.views = list(
+            dict.fromkeys((x.array, box.stride) for x, box in [*boxes, *self.brought.items()])
+        )
+        self.first_view = len(fusion.inputs) + (self.schedule.table is not None)
+        self.first_output = self.first_view + len(self.views)
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
 
     def claim_rows(self, order: int) -> bool:

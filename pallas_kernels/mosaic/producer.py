@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from analysis.index import Index, substitute
+from pallas_kernels import formats
 from pallas_kernels.mosaic.evaluate import Scope
 from pallas_kernels.mosaic.machine import WARPGROUP, Machine, Memory, Reg, static
 from pallas_kernels.mosaic.pipeline import Ring, k_loop
 from pallas_kernels.mosaic.plan import Stretch
-from pallas_kernels.mosaic.tiles import Tile
+from pallas_kernels.mosaic.tiles import Box, Layout, Tile
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.schedule import LANES
 
@@ -32,11 +35,41 @@ def _cells(m: Machine, tile: Tile) -> dict[str, Any]:
     }
 
 
+class _Stage:
+    """An empty stage of the ring, to be filled for `consumer`."""
+
+    def __init__(self, ring: Ring, slot: Reg, consumer: Reg) -> None:
+        self._machine, self._plan = ring.machine, ring.plan
+        self.address, self._full = ring.stage(slot), ring.full(slot, consumer)
+
+    @contextlib.contextmanager
+    def filling(self, fetched: Iterable[Layout]) -> Iterator[None]:
+        """The stage is full once `fetched`, and what the threads copy meanwhile, have landed."""
+        self._machine.expect(self._full, sum(layout.rows * layout.width for layout in fetched))
+        yield
+        if self._plan.copies:
+            self._machine.arrive_after_copies(self._full)
+
+    def fetch(
+        self, scope: Scope, array: int, box: Box, layout: Layout, first: int = 0, both: bool = False
+    ) -> None:
+        """Has TMA fill `layout` from column `first` of a box. With `both`, in both blocks."""
+        plan = self._plan
+        row, column = scope(box.corner // box.stride), scope(box.corner % box.stride)
+        view = plan.first_view + plan.views.index((array, box.stride))
+        width = layout.swizzle // formats.memory_type(plan.fusion.inputs[array].dtype).itemsize
+        shape, both = (layout.rows, width), both and layout.rows % 16 == 0
+        for chunk in range(layout.width // layout.swizzle):
+            to = self.address + layout.offset + chunk * layout.chunk
+            at = row, column + (first + chunk * width)
+            self._machine.fetch(to, view, at, shape, self._full, both)
+
+
 class _Loader:
     """Loads the tiles of one k loop."""
 
-    def __init__(self, ring: Ring, stretch: Stretch, first_view: int) -> None:
-        self._ring, self._stretch, self._first_view = ring, stretch, first_view
+    def __init__(self, ring: Ring, stretch: Stretch) -> None:
+        self._ring, self._stretch = ring, stretch
         tiles = stretch.tiles
         self._copied = {n for n, tile in enumerate(tiles) if not tile.box}
         # In the last step of a k that TMA cannot end, the threads take over and write the zeros.
@@ -54,7 +87,7 @@ class _Loader:
     def _step(self, consumer: Reg, scope: Scope, number: Reg, place: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities) = self._ring, scope.machine, place
         parities = ring.wait(ring.empty(slot), slot, parities)
-        load = functools.partial(self._load, scope, ring.stage(slot), ring.full(slot, consumer))
+        load = functools.partial(self._load, scope, _Stage(ring, slot, consumer))
         if self._tails:
             last = Index.of(ring.plan.config.block_k - 1)
             whole = substitute(self._stretch.k.valid["k"], {"lane": last})
@@ -65,31 +98,17 @@ class _Loader:
             load(self._copied)
         return [ring.after(slot), parities]
 
-    def _load(self, scope: Scope, stage: Reg, full: Reg, copied: Collection[int]) -> None:
-        m, scope, tiles = scope.machine, scope.nested(), self._stretch.tiles
+    def _load(self, scope: Scope, stage: _Stage, copied: Collection[int]) -> None:
+        scope, tiles, cluster = scope.nested(), self._stretch.tiles, self._ring.plan.config.cluster
         fetched = [tile for number, tile in enumerate(tiles) if number not in copied]
-        m.expect(full, sum(tile.layout.rows * tile.layout.width for tile in fetched))
-        for tile in fetched:
-            self._fetch(scope, tile, stage, full)
-        for number in sorted(copied):
-            self._copy(scope.bind(**self._cells[number]), tiles[number], stage)
-        if self._ring.plan.copies:
-            m.arrive_after_copies(full)
-
-    def _fetch(self, scope: Scope, tile: Tile, stage: Reg, full: Reg) -> None:
-        plan, layout, box = self._ring.plan, tile.layout, tile.box
-        assert box is not None
-        corner = _lowered(box.corner)
-        row, column = scope(corner // box.stride), scope(corner % box.stride)
-        view = self._first_view + plan.views.index((tile.array, box.stride))
-        both = bool(plan.config.cluster) and LANES[plan.config.cluster] not in tile.lanes
-        width = layout.swizzle // tile.itemsize
-        for chunk in range(layout.width // layout.swizzle):
-            to = stage + layout.offset + chunk * layout.chunk
-            at = row, column + chunk * width
-            scope.machine.fetch(
-                to, view, at, (layout.rows, width), full, both and layout.rows % 16 == 0
-            )
+        with stage.filling(tile.layout for tile in fetched):
+            for tile in fetched:
+                assert tile.box is not None
+                box = dataclasses.replace(tile.box, corner=_lowered(tile.box.corner))
+                both = bool(cluster) and LANES[cluster] not in tile.lanes
+                stage.fetch(scope, tile.array, box, tile.layout, both=both)
+            for number in sorted(copied):
+                self._copy(scope.bind(**self._cells[number]), tiles[number], stage.address)
 
     def _copy(self, scope: Scope, tile: Tile, stage: Reg) -> None:
         row, layout = scope.names["row"], tile.layout
@@ -98,10 +117,23 @@ class _Loader:
         scope.machine.copy(to, Memory(tile.array, tile.itemsize), scope(address), scope.mask(guard))
 
 
-def produce(ring: Ring, scope: Scope, first_view: int) -> None:
+def _close(ring: Ring, scope: Scope, consumer: Reg, place: list[Reg]) -> list[Reg]:
+    """Loads what a tile's epilogue reads."""
+    slot, parities = place
+    for step in ring.plan.closing:
+        parities = ring.wait(ring.empty(slot), slot, parities)
+        stage = _Stage(ring, slot, consumer)
+        with stage.filling(step.values()):
+            for (load, first), layout in step.items():
+                stage.fetch(scope, load.array, ring.plan.brought[load], layout, first)
+        slot = ring.after(slot)
+    return [slot, parities]
+
+
+def produce(ring: Ring, scope: Scope) -> None:
     """Loads every step of every tile of this block, in the order that the consumers want them."""
     m, plan = ring.machine, ring.plan
-    loaders = [_Loader(ring, stretch, first_view) for stretch in plan.stretches]
+    loaders = [_Loader(ring, stretch) for stretch in plan.stretches]
 
     def turn(number: Reg, place: list[Reg]) -> list[Reg]:
         tile = ring.tile(scope, number)
@@ -112,7 +144,7 @@ def produce(ring: Ring, scope: Scope, first_view: int) -> None:
                 lambda at, loader: loader.run(inner, number & 1, at), loaders, place
             )
 
-        return m.loop(m.constant(plan.fusion.r), place, part)
+        return _close(ring, tile, number & 1, m.loop(m.constant(plan.fusion.r), place, part))
 
     def work() -> None:
         _, parities = m.loop(ring.turns(scope), [m.constant(0)] * 2, turn)

@@ -75,7 +75,7 @@ class Box:
 
     stride: int
     corner: Index  # The address of the box's first element.
-    zero_tail: bool  # Whether what lies past the end of k is outside the matrix, and so zero.
+    zero_tail: bool = False  # Whether all past the end of k is outside the matrix, and so zero.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +119,14 @@ def contiguous(address: Index, guard: Guard, lane: str, extent: int, count: int)
     return "element" not in start.names | guard.names and start.alignment % count == 0
 
 
+def box_of(address: Index, row: Index, column: Index, itemsize: int) -> Box | None:
+    """The box of `address`, if it is one and is aligned as TMA needs."""
+    stride = address.part(*row.names).alignment
+    corner = substitute(address, dict.fromkeys(row.names | column.names, ZERO))
+    aligned = stride and math.gcd(stride, corner.alignment) * itemsize % 16 == 0
+    return Box(stride, corner) if aligned and address is corner + row * stride + column else None
+
+
 def _repeat(address: Index, lane: str, extent: int) -> int:
     """How many consecutive lanes share an address."""
     if all(isinstance(atom, Var) for atom, _ in address.part(lane).terms):
@@ -158,14 +166,8 @@ def find_tile(
         ):
             continue
         layout = Layout(offset, rows, columns * itemsize)
-        box = None
-        corner, stride = (
-            substitute(address, {"row": ZERO, "column": ZERO}),
-            address.part("row").alignment,
-        )
-        aligned = stride and stride * itemsize % 16 == 0 and corner.alignment * itemsize % 16 == 0
-        if aligned and address is corner + row * stride + column:
-            box = _box(load, loop, places, stride, corner, pack, lengths)
+        box = box_of(address, row, column, itemsize)
+        box = box and _inside(box, load, loop, places, pack, lengths)
         by_threads = contiguous(address, guard, "column", columns, 16 // itemsize)
         if box or by_threads:
             order = (repeats[across], repeats[along])
@@ -198,24 +200,23 @@ def _vector(
         or hi >= size
     ):
         return None
-    layout, box = Layout(offset, 1, extent * itemsize), Box(size, corner, zero_tail=False)
+    layout, box = Layout(offset, 1, extent * itemsize), Box(size, corner)
     address = corner + coordinate("column", extent)
     return Tile(
         load.array, load.dtype, ("", lane), (1, 1), layout, address, ALWAYS, box, by_threads=False
     )
 
 
-def _box(
+def _inside(
+    box: Box,
     load: Load,
     loop: KLoop,
     places: Mapping[str, Index],
-    stride: int,
-    corner: Index,
     pack: int,
     lengths: Mapping[int, int],
 ) -> Box | None:
-    """A box, if no row of the tile runs over the end of a row of the matrix."""
-    array = loop.fusion.inputs[load.array]
+    """`box`, if no row of the tile runs over the end of a row of the matrix."""
+    array, stride = loop.fusion.inputs[load.array], box.stride
     size, (lo, hi) = array.size // pack, load.address.bounds
     if size % stride or array.size % pack or lo < 0 or hi >= array.size:
         return None
@@ -228,4 +229,4 @@ def _box(
         size // stride - extent
     )
     ragged = loop.fusion.partition is not None and loop.fusion.partition.axis == "k"
-    return Box(stride, corner, loop.valid["k"] is ALWAYS or (ends_with_k and not ragged))
+    return Box(stride, box.corner, loop.valid["k"] is ALWAYS or (ends_with_k and not ragged))
