@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import pathlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,8 +32,8 @@ from pallas_kernels.program import oriented
 from pallas_kernels.triton import costs as triton
 from pallas_kernels.work import Work
 
-# No benchmark has prologues heavy enough to show these, so they keep their reasoned values.
-_HELD = {"throughput", "exact", "chase"}
+# A sweep says too little about these, so they keep their reasoned or separately measured values.
+_HELD = {"throughput", "exact", "chase", "taking_turns", "blocked16", "blocked32", "blocked64"}
 _STIFFNESS = 0.001  # How strongly a constant is held to its present value.
 _REGRET = 8  # The weight of a bad choice, against that of a bad estimate.
 _STEPS = (0.3, 0.1, 0.03, 0.2, 0.05, 0.015, 0.1, 0.03, 0.01)  # In the logarithm of a constant.
@@ -69,14 +71,26 @@ def _sample(case: str, grow: Grow, chosen: dict[str, Any], seconds: float) -> Sa
         config = TritonConfig(**chosen["config"])
         work = triton.work(oriented(gemm, config))
     passes = baseline.pass_seconds(grow(PARTS), H100)
-    outside = sum(time for part, time in passes.items() if part not in chosen["parts"])
+    outside = baseline.left_seconds(passes, set(chosen["parts"]), config.split_k)
     return Sample(case, gemm, config, work, outside, seconds)
+
+
+def _is_kernel_of(gemm: GemmFusion, name: str) -> bool:
+    return re.search(rf"[_x]{gemm.m}x{gemm.n}x{gemm.k}(_|$)", name) is not None
+
+
+def _only(sample: Sample, kernels: Sequence[tuple[str, float]]) -> Iterator[Sample]:
+    """A program's only product. Reductions that come before it are no part of any fusion."""
+    before = itertools.takewhile(lambda kernel: not _is_kernel_of(sample.gemm, kernel[0]), kernels)
+    unrelated = sum(time for name, time in before if "reduce" in name)
+    if any(_is_kernel_of(sample.gemm, name) for name, _ in kernels):
+        yield dataclasses.replace(sample, outside=sample.outside + unrelated)
 
 
 def _alone(sample: Sample, kernels: Sequence[tuple[str, float]]) -> Iterator[Sample]:
     """One of a program's several products, if its kernel can be told from the others."""
     gemm = sample.gemm
-    times = [time for name, time in kernels if f"_{gemm.m}x{gemm.n}x{gemm.k}" in name]
+    times = [time for name, time in kernels if _is_kernel_of(gemm, name)]
     if len(times) == 1 and sample.config.split_k == 1:
         case, others = f"{sample.case} {gemm.digest}", timing.helpers(gemm, sample.config, H100)
         yield dataclasses.replace(sample, case=case, outside=-others, seconds=times[0])
@@ -95,7 +109,7 @@ def _replayed(case: str, jaxpr: core.Jaxpr, variant: dict[str, Any]) -> Iterator
     idioms.restate(graph)
     fused, declined = fuse_products(graph, choose, {})
     for sample in found:
-        yield from _alone(sample, variant["kernels"]) if fused[1:] or declined else [sample]
+        yield from (_alone if fused[1:] or declined else _only)(sample, variant["kernels"])
 
 
 def samples(record: dict[str, Any]) -> Iterator[Sample]:

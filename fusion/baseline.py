@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Set
 
 from analysis import dtypes, pointers
 from analysis.gemm import GemmFusion
@@ -110,6 +111,14 @@ def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
     return times
 
 
+def left_seconds(passes: Mapping[str, float], absorbed: Set[str], split_k: int = 1) -> float:
+    """The time of those `pass_seconds` that a kernel leaves to XLA."""
+    left = passes.keys() - absorbed
+    # One kernel both adds up the parts of a split k and applies the epilogue.
+    merged = split_k > 1 and "epilogue" in left
+    return sum(passes[part] for part in sorted(left)) - merged * timing.LAUNCH
+
+
 def seconds(growth: Growth, device: Device) -> float:
     """All that XLA would do. Erring on the fast side keeps doubtful cases with XLA."""
     fusion, extra = growth.fusion, pass_seconds(growth, device)
@@ -128,12 +137,12 @@ def seconds(growth: Growth, device: Device) -> float:
     size += timing.rewritten_bytes(fusion) / 2
     start = 2.4e-6 + min(fusion.k * 1.5e-9, 2e-6)  # A long k takes a while, or a second kernel.
     if not fusion.exact and (width := int(alignment(growth))) < 16:
-        slowdown *= {8: 1.6, 4: 2}.get(width, 3.5)
+        slowdown *= {8: 2, 4: 3}.get(width, 3.5)
         start += timing.LAUNCH
     if fusion.partition:  # It masks a copy of the rows for each component, and multiplies them all.
         slowdown *= fusion.partition.groups
         size += 2 * fusion.partition.groups * growth.operands[0].nbytes
-        start += 2 * timing.LAUNCH
+        start += 4 * timing.LAUNCH
     compute = fusion.flops * slowdown / device.flops
     written = 0.2 * growth.product.nbytes / device.bandwidth  # Not all of it overlaps.
     return (

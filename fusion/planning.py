@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -109,17 +110,19 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
-            outside = sum(passes[part] for part in left)
-            growth = grow(PARTS - set(left))
-            if _PICK.get() is None and outside + _floor(growth, device) > limit:
+            absorbed = PARTS - set(left)
+            growth, outside = (
+                grow(absorbed),
+                functools.partial(baseline.left_seconds, passes, absorbed),
+            )
+            if _PICK.get() is None and outside() + _floor(growth, device) > limit:
                 continue
             for backend in usable:
                 for config, seconds in backends.estimates(backend, growth.fusion, device):
                     if seconds < float("inf"):
-                        candidates.append(
-                            Candidate(growth, config, seconds + outside, whole.fusion.digest)
-                        )
-                        limit = min(limit, seconds + outside)
+                        total = seconds + outside(config.split_k)
+                        candidates.append(Candidate(growth, config, total, whole.fusion.digest))
+                        limit = min(limit, total)
     return candidates
 
 

@@ -28,12 +28,17 @@ _COSTS = {
 class Side:
     """For each element of the operands on one side: bytes loaded, and instructions.
 
-    `straddles` says, from 0 to 1, how badly the rows that are loaded cross lines of the cache.
+    Attributes:
+        straddles: from 0 to 1, how badly the rows that are loaded cross lines of the cache.
+        copied: the share of the bytes that threads load, and not TMA.
+        strip: if rows run across k, so that a block reads a strip of each, the bytes of an element.
     """
 
     size: float
     instructions: float
     straddles: float = 0
+    copied: float = 0
+    strip: float = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,24 +31,26 @@ from pallas_kernels.mosaic.plan import (
 )
 from pallas_kernels.mosaic.repack import unaligned_inputs
 from pallas_kernels.mosaic.tiles import Tile, contiguous
+from pallas_kernels.mosaic.traffic import LINE
 from pallas_kernels.outputs import Reduce, Store
 from pallas_kernels.program import lanes_of, oriented
 from pallas_kernels.work import Side, Work, instructions
 
 _STAGES = 8  # Or as many as fit.
 _THROTTLED = 4e-4  # Seconds of products.
-_GATHER = 14  # Instructions' worth of time for an element of an operand from global memory.
+_GATHER = 20  # Instructions' worth of time for an element of an operand from global memory.
 
 
 FIT = {
-    "clock": 0.785, "bandwidth": 0.976, "start": 1.94, "cluster_start": 0.9, "step": 82.2,
-    "narrowest": 19.8, "straddle": 0.8, "issue": 2.92, "throughput": 1.15, "blocked16": 1.2,
-    "blocked32": 0.985, "blocked64": 0.97, "serial": 163.0, "serial_issue": 10.0, "tma_rate": 52.1,
-    "copy_rate": 44.6, "multicast": 0.186, "latency": 2490.0, "chase": 750.0, "tile": 357.0,
-    "epilogue": 2.92, "shared_epilogue": 1.33, "scattered": 42.5, "store_rate": 50.6,
-    "memory_rate": 84.5, "together": 1.12, "shared_rate": 159.0, "power": 0.000664,
-    "cluster_step": 24.0, "uneven": 0.826, "hollow": 1.17, "taking_turns": 0.975, "ceaseless": 1.12,
-    "beside": 0.0886, "partial": 1.0, "panel": 1140.0, "brought": 0.7,
+    "clock": 0.785, "bandwidth": 0.996, "start": 1.75, "cluster_start": 1.99, "step": 147.0,
+    "narrowest": 16.0, "straddle": 0.902, "issue": 2.01, "throughput": 1.15, "blocked16": 1.2,
+    "blocked32": 0.985, "blocked64": 0.97, "serial": 194.0, "serial_issue": 10.0, "tma_rate": 52.6,
+    "copying": 0.379, "interference": 0.283, "multicast": 0.291, "latency": 2390.0, "chase": 750.0,
+    "tile": 289.0, "epilogue": 2.34, "shared_epilogue": 1.31, "scattered": 40.0, "store_rate": 68.4,
+    "memory_rate": 84.5, "together": 1.41, "shared_rate": 141.0, "power": 0.000619,
+    "cluster_step": 26.7, "uneven": 0.385, "hollow": 1.05, "taking_turns": 0.975, "ceaseless": 1.04,
+    "beside": 0.096, "partial": 1.63, "panel": 948.0, "narrow": 0.11, "lookup": 842.0,
+    "brought": 0.455,
 }  # fmt: skip
 
 
@@ -142,29 +144,32 @@ def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]
     return count, scattered, len(loads)
 
 
+def _prologue(operands: set[Operand], tiles: Sequence[Tile]) -> float:
+    """Instructions for each element of `operands`."""
+    nodes = [operand.node for operand in operands]
+    loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
+    reads = sum(1.5 if load.array < 0 else _GATHER for load in loads)
+    reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, Fragment))
+    handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
+    return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
+
+
+def _side(plan: Plan, lane: str, block: int) -> Side:
+    size = count = straddles = copied = strip = 0.0
+    for stretch in plan.stretches:
+        share = stretch.k.loop.extent / plan.fusion.k
+        own = [tile for tile in stretch.tiles if lane in tile.lanes]
+        for tile in own:
+            each = share * tile.layout.rows * tile.layout.width / (block * plan.config.block_k)
+            size, copied = size + each, copied + each * (tile.box is None)
+        straddles += share * max(map(_straddles, own), default=0)
+        strip = max([strip, *(t.layout.width / block for t in own if t.lanes[0] == "lane")])
+        operands = {product.a if lane == "i" else product.b for product in stretch.products}
+        count += share * _prologue(operands, stretch.tiles)
+    return Side(size, count, straddles, size and copied / size, strip)
+
+
 def work(plan: Plan) -> Work:
-    config, sides = plan.config, {}
-
-    def cost(operands: set[Operand], types: list[DType]) -> float:
-        nodes = [operand.node for operand in operands]
-        loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
-        reads = sum(1.5 if load.array < 0 else _GATHER for load in loads)
-        reads += sum(_widening(types[x.tile]) for x in find(nodes, Fragment))
-        handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
-        return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
-
-    for lane, block, name in (("i", config.block_m, "a"), ("j", config.block_n, "b")):
-        size = count = straddles = 0.0
-        for stretch in plan.stretches:
-            share = stretch.k.loop.extent / plan.fusion.k
-            layouts = [tile.layout for tile in stretch.tiles if lane in tile.lanes]
-            size += share * sum(t.rows * t.width for t in layouts) / (block * config.block_k)
-            straddles += share * max(
-                (_straddles(t) for t in stretch.tiles if lane in t.lanes), default=0
-            )
-            types = [tile.dtype for tile in stretch.tiles]
-            count += share * cost({getattr(p, name) for p in stretch.products}, types)
-        sides[lane] = Side(size, count, straddles)
     stores = plan.outputs.stores
     # Of the branches that hold pieces of the product, a tile usually takes one.
     branches = plan.outputs.branches
@@ -182,8 +187,8 @@ def work(plan: Plan) -> Work:
     )
     serial = any(x.route is Route.STAGED for stretch in plan.stretches for x in stretch.operands)
     return Work(
-        sides["i"],
-        sides["j"],
+        _side(plan, "i", plan.config.block_m),
+        _side(plan, "j", plan.config.block_n),
         epilogue,
         plan.copies,
         serial or plan.promotes,
@@ -229,34 +234,34 @@ def _step(
     narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
     tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2 * work.passes
     issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
-    alone = tensor / sharing  # One warpgroup's own chain of work.
+    alone = tensor / sharing + fit["step"]  # One warpgroup's own chain of work.
     if work.serial:
         alone += fit["serial"] + issue / sharing * fit["serial_issue"]
     elif in_registers:
         unit = min(config.unit_k, k * m // sharing // 128)
-        alone = alone * fit[f"blocked{max(unit, 16)}"] + issue / sharing * fit["issue"]
+        alone += (tensor * (fit[f"blocked{max(unit, 16)}"] - 1) + issue * fit["issue"]) / sharing
 
     left, right = m * k * work.lhs.size, n * k * work.rhs.size
     # Each 64 rows read all of the right operand from shared memory.
     banks = (2 * left + right + m / 64 * columns * k * size * work.passes) / fit["shared_rate"]
     left *= 1 + fit["straddle"] * work.lhs.straddles
     right *= 1 + fit["straddle"] * work.rhs.straddles
-    shared = {"": 0.0, "m": right, "n": 0.0 if work.copies else left}[config.cluster]
+    copied = left * work.lhs.copied, right * work.rhs.copied
+    shared = {"": 0.0, "m": right - copied[1], "n": left - copied[0]}[config.cluster]
     fetched = left + right - shared * fit["multicast"]
-    feed = (fetched + beside) / fit["copy_rate" if work.copies else "tma_rate"]
+    feed = (fetched + beside + sum(copied) * fit["copying"]) / fit["tma_rate"]
     if config.pingpong and not config.cluster:  # No pause lets the ring fill up.
         feed *= fit["ceaseless"]
     latency = max(fit["latency"] / (_stages(config, work, device) - 1), fit["chase"] * work.chases)
 
-    cycles = timing.overlapped(
-        tensor, fit["step"] + alone, issue * fit["throughput"], feed, banks, latency
-    )
+    cycles = timing.overlapped(tensor, alone, issue * fit["throughput"], feed, banks, latency)
     cycles += fetched * fit["power"]  # What a GPU spends on moving data, it takes from its clock.
+    cycles += issue * fit["interference"]  # No prologue hides wholly under the products.
     if not config.pingpong:
         # Blocks of a cluster wait for each other, which costs nothing once power sets the pace.
         is_short = fusion.flops < _THROTTLED * device.flops
         cycles += fit["cluster_step"] * (bool(config.cluster) and is_short)
-        cycles *= fit["taking_turns"] if m > 128 and not in_registers else 1
+        cycles *= fit["taking_turns"] if m > 128 and columns <= 128 and not in_registers else 1
     return cycles, timing.overlapped(tensor, feed) * fit["together"]
 
 
@@ -267,10 +272,23 @@ def _ending(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) 
     panels = config.rows // 64 * math.ceil(config.block_n / 64)
     return (
         (fit["tile"] + elements * work.epilogue * pace) * fusion.r
+        + fit["lookup"] * bool(fusion.partition)  # A ragged tile first waits for its table.
         + elements * work.scattered * fit["scattered"]
         + panels * math.sqrt(work.loads) * fit["panel"]  # Their waits overlap in part.
         + max(moved - 128 * elements * work.brought * fit["brought"], 0) / fit["store_rate"]
     )
+
+
+def _bandwidth(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
+    """The share of memory's bandwidth that a kernel gets. Strips narrower than a line lose some."""
+    sides = (work.lhs, fusion.m, config.block_m), (work.rhs, fusion.n, config.block_n)
+    lost = sum(
+        side.size * extent * max(LINE / (side.strip * block) - 1, 0)
+        for side, extent, block in sides
+        if side.strip and extent > block
+    )
+    read = sum(side.size * extent for side, extent, _ in sides)
+    return FIT["bandwidth"] / (1 + FIT["narrow"] * (lost and lost / read))
 
 
 def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
@@ -297,9 +315,9 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     starved = timing.least_bytes(fusion) / (min(tiles, device.cores) * fit["memory_rate"])
     cycles = timing.overlapped(cycles, starved) * fit["clock"]
     start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
-    total = timing.finish(fusion, config, device, cycles, start, fit["bandwidth"])
-    if work.lhs.instructions and 2 * fusion.m <= config.block_m:
-        total *= fit["hollow"]  # A prologue on a tile that is mostly past the edge.
+    total = timing.finish(fusion, config, device, cycles, start, _bandwidth(fusion, config, work))
+    if 2 * fusion.m <= config.block_m:
+        total *= fit["hollow"]  # Stages that are mostly padding keep fewer bytes in flight.
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)

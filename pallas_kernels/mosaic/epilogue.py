@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from analysis.guard import ALWAYS
@@ -23,7 +23,7 @@ from pallas_kernels.program import lanes_of
 _EARLY_REGISTERS = 32
 
 # Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
-type _Arrived = Mapping[tuple[Load, int], tuple[Layout, Reg]]
+type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
 
 
 class Epilogue:
@@ -88,7 +88,8 @@ class Epilogue:
     def run(self, scope: Scope, place: list[Reg], totals: Sequence[Reg]) -> list[Reg]:
         """Takes the tile's closing steps from the ring, and makes its stores."""
         ring, m, (slot, parities) = self._ring, scope.machine, place
-        arrived, held = {}, []
+        arrived: _Arrived = {}
+        held = []
         for step in self._plan.closing:
             parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
             arrived |= {panel: (layout, ring.stage(slot)) for panel, layout in step.items()}

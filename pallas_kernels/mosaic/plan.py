@@ -289,10 +289,9 @@ class Plan:
         most = 0 if config.pingpong else self.stages - 1
         self.closing = self.traffic.closing_steps(self.stage, most)
         self.brought = {load: self.traffic.boxes[load] for step in self.closing for load, _ in step}
-        boxes = [(tile, tile.box) for tile, _ in tiles if tile.box]
-        self.views = list(
-            dict.fromkeys((x.array, box.stride) for x, box in [*boxes, *self.brought.items()])
-        )
+        views = [(tile.array, tile.box.stride) for tile, _ in tiles if tile.box]
+        views += [(load.array, box.stride) for load, box in self.brought.items()]
+        self.views = list(dict.fromkeys(views))
         self.first_view = len(fusion.inputs) + (self.schedule.table is not None)
         self.first_output = self.first_view + len(self.views)
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)

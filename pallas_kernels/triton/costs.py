@@ -38,10 +38,10 @@ _THIN = (
 
 
 FIT = {
-    "clock": 0.382, "bandwidth": 0.89, "start": 1.37, "exact": 20.0, "mma": 1.59,
-    "issue": 6.69, "hidden": 0.672, "load_rate": 32.6, "wait": 1320.0, "computed_wait": 2770.0,
-    "exposed": 0.772, "step": 567.0, "epilogue": 7.25, "store_rate": 12.6, "tile": 1170.0,
-    "sharing": 0.601,
+    "clock": 0.386, "bandwidth": 0.89, "start": 1.07, "exact": 20.0, "mma": 6.04,
+    "issue": 5.61, "hidden": 0.881, "load_rate": 38.8, "wait": 1390.0, "computed_wait": 2630.0,
+    "exposed": 0.756, "step": 593.0, "epilogue": 7.0, "store_rate": 8.32, "tile": 1970.0,
+    "sharing": 0.434,
 }  # fmt: skip
 
 
