@@ -26,6 +26,7 @@ CASES = {
     "fp8_block_decode:768,1024,512": MosaicConfig(128, 256, 64, 8, swap=True, unit_k=32),
     "joiner:2,8,128,512,256": MosaicConfig(128, 128, 64, 8, pingpong=True, unit_k=16),
     "nearest:512,512,512": MosaicConfig(128, 192, 64, 8, pingpong=True),
+    "adaln:4,256,384": MosaicConfig(128, 192, 64, 8, unit_k=32),
 }
 
 

@@ -1,5 +1,7 @@
 """Tiles that the ring brings to an epilogue, and those that it must leave to the threads."""
 
+import random
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from jax import lax
 
 from benchmarks.workloads import adaln, qkv_rope
 from pallas_kernels import backends
+from tests import harness
 from tests.harness import Case
 
 TILE = {"block_m": 128, "block_n": 192, "block_k": 64, "stages": 4}
@@ -82,3 +85,32 @@ def test_the_ring_brings_the_boxes_that_it_has_room_for(case, knobs, count):
     plan = backends.build(planned.gemm, planned.config, planned.device).plan
     assert len(plan.brought) == count
     assert ("producer, into the next" in planned.emit()) == bool(count)
+
+
+def window(rng, m, n):
+    """Some `[m, n]` view of a flat array, given an index that is known only when it runs."""
+    top, left, spare, offset = (rng.choice([0, 0, step]) for step in (3, 40, 72, 64))
+    pitch, cut = left + n + spare, rng.randrange(8, n, 8)
+    views = [
+        lambda x, at: x[top : top + m, left : left + n],
+        lambda x, at: lax.dynamic_slice(x, (at, left), (m, n)),
+        lambda x, at: lax.dynamic_slice(x, (top, 8 * at), (m, n)),
+        lambda x, at: jnp.hstack([x[top : top + m, :cut], x[:m, left + cut : left + n]]),
+        lambda x, at: jnp.vstack([x[top : top + 64, :n], x[: m - 64, left : left + n]]),
+        lambda x, at: jnp.tile(x[:128, left : left + n], (3, 1))[:m],
+    ]
+    view, rows = rng.choice(views), top + m + 2
+    size = (rows + 1) * pitch + rng.choice([0, 0, 8])
+    return size, lambda r, at: view(r[offset : offset + rows * pitch].reshape(rows, pitch), at)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_window_of_an_array_is_read_right(seed):
+    rng = random.Random(seed)
+    m, n = rng.choice([131, 256]), rng.choice([128, 200, 256])
+    size, read = window(rng, m, n)
+    specs = f"bf16[{m},64] bf16[64,{n}] {rng.choice(['bf16', 'f32'])}[{size}] s32[]~3"
+    knobs = {"block_n": rng.choice([64, 128]), "cluster": rng.choice(["", "m", "n"])}
+    harness.check(
+        beside(read), specs, backend="mosaic", config=TILE | knobs, outside=None, reads=[]
+    )
