@@ -162,3 +162,14 @@ def test_the_race_detector_catches_a_stage_that_is_never_released(simulate, monk
     monkeypatch.setattr(Simulator, "arrive", lambda *_: None)
     with pytest.raises(RaceError, match="deadlock"):
         simulate()
+
+
+def test_threads_copy_a_broadcast_through_l1_and_a_gather_past_it():
+    def fn(x, scale, order, w):
+        return (x[order] * jnp.repeat(scale, 67, axis=0)) @ w
+
+    specs = "bf16[50,128] bf16[3,128] s32[201]<50 bf16[128,64]"
+    planned = harness.check(fn, specs, backend="mosaic", config=BASE["mosaic"]).kernel
+    (stretch,) = backends.build(planned.gemm, planned.config, planned.device).plan.stretches
+    cached = {planned.arguments[t.array]: t.is_broadcast for t in stretch.tiles if not t.box}
+    assert cached == {0: False, 1: True}

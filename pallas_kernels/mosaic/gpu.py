@@ -222,9 +222,10 @@ class Gpu(Machine):
         code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
         return self._each(functools.partial(_ptx, code, results=1), 1, value)[0]
 
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
         size = 16 if mask is None else mask.where(16, 0)
-        self._access("cp.async.cg.shared.global [$0], [@], 16, $1;", memory, at, to, size)
+        code = f"cp.async.{'ca' if cached else 'cg'}.shared.global [$0], [@], 16, $1;"
+        self._access(code, memory, at, to, size)
 
     def _is_first(self) -> Any:
         return self._flat([self.thread.op("setp.eq.u32", 0)])[0]

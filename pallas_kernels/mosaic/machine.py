@@ -207,8 +207,8 @@ class Machine(abc.ABC):
         """The value of the lane whose number differs in the bits of `distance`."""
 
     @abc.abstractmethod
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
-        """cp.async: 16 bytes to shared memory, or zeros where masked."""
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
+        """cp.async: 16 bytes to shared memory, or zeros where masked. `cached` ones stay in L1."""
 
     @abc.abstractmethod
     def fetch(

@@ -114,7 +114,9 @@ class _Loader:
         row, layout = scope.names["row"], tile.layout
         address, guard = _lowered((tile.address, tile.guard))
         to = layout.address(stage, row, scope.names["column"] * tile.itemsize)
-        scope.machine.copy(to, Memory(tile.array, tile.itemsize), scope(address), scope.mask(guard))
+        memory = Memory(tile.array, tile.itemsize)
+        # L2 serves a line to one reader at a time, and every core wants a broadcast's few lines.
+        scope.machine.copy(to, memory, scope(address), scope.mask(guard), cached=tile.is_broadcast)
 
 
 def _close(ring: Ring, scope: Scope, consumer: Reg, place: list[Reg]) -> list[Reg]:

@@ -168,7 +168,7 @@ class Simulator(Machine):
             self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance]
         )
 
-    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None) -> None:
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
         self.store(None, to, 16, self.load(memory, at, 16, mask))
 
     def fetch(

@@ -15,8 +15,9 @@ from collections.abc import Mapping
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, DType
 from analysis.guard import ALWAYS, Guard
-from analysis.index import ZERO, Index, Var, coordinate, substitute
+from analysis.index import ZERO, Index, Read, Var, coordinate, substitute
 from analysis.nodes import Load
+from analysis.terms import find
 from pallas_kernels import formats
 from pallas_kernels.mosaic.machine import Matrix, Reg, Static
 from pallas_kernels.program import KLoop
@@ -87,6 +88,7 @@ class Tile:
         repeats: for each of those, how many consecutive lanes read one element.
         address, guard: as maps of `row` and `column`.
         by_threads: whether they are constant, or contiguous, over each 16 bytes.
+        is_broadcast: whether the operand repeats the array's elements, by a fixed pattern.
     """
 
     array: int
@@ -98,6 +100,7 @@ class Tile:
     guard: Guard
     box: Box | None
     by_threads: bool
+    is_broadcast: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -136,6 +139,11 @@ def _repeat(address: Index, lane: str, extent: int) -> int:
         if extent > count and "element" not in substitute(address, {lane: split}).names:
             return count
     return 1
+
+
+def _is_broadcast(load: Load, loop: KLoop, axis: str) -> bool:
+    elements = loop.fusion.b * loop.fusion.extents[axis] * loop.loop.extent
+    return 2 * loop.fusion.inputs[load.array].size <= elements and not find(load.address, Read)
 
 
 def find_tile(
@@ -181,6 +189,7 @@ def find_tile(
                 guard,
                 box,
                 by_threads,
+                _is_broadcast(load, loop, "m" if "i" in lanes else "n"),
             )
     return None
 
