@@ -4,6 +4,7 @@ When a release no longer needs one, its test fails: narrow the workaround, or de
 """
 
 import contextlib
+import pathlib
 import subprocess
 import sys
 
@@ -59,6 +60,16 @@ def test_jax_triton_finds_the_nvidia_back_end_of_triton_3_6_only_with_help():
     script = "from jax_triton.triton_lib import cb; print(hasattr(cb, '__name__'))"
     alone = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert alone.stdout.decode().strip() == str(triton_version() >= (3, 7))
+
+
+@needs_triton
+@harness.cross_compiles
+def test_a_kernel_compiles_after_another_library_has_imported_jax_triton():
+    script = "import jax_triton, tests.test_compat as tests; tests.assert_compiles('triton')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, cwd=pathlib.Path(__file__).parents[1]
+    )
+    assert done.returncode == 0, done.stderr.decode()
 
 
 @needs_triton

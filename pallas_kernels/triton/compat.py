@@ -17,11 +17,10 @@ from analysis.terms import find
 @functools.cache
 def jax_triton() -> Any:
     """The jax-triton module, made to work with every supported Triton and JAX."""
-    driver: Any = importlib.import_module("triton.backends.nvidia.driver")
-    # Without this name, new in Triton 3.7, jax-triton concludes that there is no NVIDIA back end.
-    if not hasattr(driver, "TMA_TF32"):
-        driver.TMA_TF32 = 11
-    library = importlib.import_module("jax_triton.triton_lib")
+    library: Any = importlib.import_module("jax_triton.triton_lib")
+    # Before Triton 3.7 it misses a name, and concludes that there is no NVIDIA back end. Another
+    # library may have imported it already, so it is mended afterwards.
+    library.cb = importlib.import_module("triton.backends.nvidia.compiler")
     # Its rule has the wrong arity for JAX 0.12.1, and the default rule does the same job.
     partial_eval.dce_rules.pop(library.triton_kernel_call_p, None)
     return importlib.import_module("jax_triton")
