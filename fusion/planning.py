@@ -148,14 +148,16 @@ def _refine(candidates: list[Candidate], device: Device) -> list[Candidate]:
     """Sorts the candidates, checking the leaders until one of them stays in the lead."""
     waiting = sorted(candidates, key=lambda c: c.seconds, reverse=True)
     checked: list[Candidate] = []
+    hopeless: list[Candidate] = []  # These use up no checks, or they could hide a good one.
     while waiting:
         best = min((c.seconds for c in checked), default=float("inf"))
         if best <= waiting[-1].seconds * 1.001 or len(checked) == _REFINED:
             break
         candidate = waiting.pop()
         with contextlib.suppress(Refusal):
-            checked.append(_checked(candidate, device))
-    return sorted(checked, key=lambda c: c.seconds) + waiting[::-1]
+            exact = _checked(candidate, device)
+            (checked if exact.seconds < float("inf") else hopeless).append(exact)
+    return sorted(checked, key=lambda c: c.seconds) + waiting[::-1] + hopeless
 
 
 def _checked(candidate: Candidate, device: Device) -> Candidate:

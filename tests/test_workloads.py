@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fusion
+from benchmarks.extras import EXTRAS
 from benchmarks.shapes import ALIGNED
 from benchmarks.workloads import WORKLOADS, Draw
 from tests import h100, harness
@@ -83,6 +84,13 @@ def test_a_workload_compiles_for_an_h100_within_its_memory(name):
     assert len(h100.kernel_calls(compiled)) == len(report.fusions) + paddings
     limit = TEMPORARY.get(name, 1) + CUBLAS_WORKSPACE * bool(report.declined)
     assert compiled.memory_analysis().temp_size_in_bytes / 2**20 <= limit
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_auto_fuses_the_other_spellings_that_kernels_are_known_to_win(name):
+    report = fusion.explain(EXTRAS[name].fn, *jax.eval_shape(EXTRAS[name].args))
+    assert report.fusions, str(report)
+    assert not report.declined, str(report)
 
 
 @harness.cross_compiles

@@ -14,7 +14,7 @@ from analysis import dtypes
 from analysis.dtypes import DType
 from analysis.gemm import GemmFusion
 from analysis.guard import ALWAYS
-from analysis.index import ZERO, substitute
+from analysis.index import ZERO, Read, substitute
 from analysis.nodes import Load
 from analysis.terms import find
 from pallas_kernels import timing
@@ -39,6 +39,7 @@ from pallas_kernels.work import Side, Work, instructions
 _STAGES = 8  # Or as many as fit.
 _THROTTLED = 4e-4  # Seconds of products.
 _GATHER = 20  # Instructions' worth of time for an element of an operand from global memory.
+_LOOKUP = 5  # For one from a table so small that a warp reads it in one access.
 
 
 FIT = {
@@ -144,11 +145,19 @@ def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]
     return count, scattered, len(loads)
 
 
-def _prologue(operands: set[Operand], tiles: Sequence[Tile]) -> float:
+def _reading(load: Load, fusion: GemmFusion) -> float:
+    """Instructions' worth of time for an element of a prologue's load."""
+    if load.array < 0:
+        return 1.5
+    is_table = fusion.inputs[load.array].nbytes <= LINE and find(load.address, Read)
+    return _LOOKUP if is_table else _GATHER
+
+
+def _prologue(operands: set[Operand], tiles: Sequence[Tile], fusion: GemmFusion) -> float:
     """Instructions for each element of `operands`."""
     nodes = [operand.node for operand in operands]
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
-    reads = sum(1.5 if load.array < 0 else _GATHER for load in loads)
+    reads = sum(_reading(load, fusion) for load in loads)
     reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, Fragment))
     handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
     return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
@@ -165,7 +174,7 @@ def _side(plan: Plan, lane: str, block: int) -> Side:
         straddles += share * max(map(_straddles, own), default=0)
         strip = max([strip, *(t.layout.width / block for t in own if t.lanes[0] == "lane")])
         operands = {product.a if lane == "i" else product.b for product in stretch.products}
-        count += share * _prologue(operands, stretch.tiles)
+        count += share * _prologue(operands, stretch.tiles, plan.fusion)
     return Side(size, count, straddles, size and copied / size, strip)
 
 
