@@ -27,6 +27,7 @@ from pallas_kernels import timing
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.device import H100
 from pallas_kernels.mosaic import costs as mosaic
+from pallas_kernels.mosaic import counting
 from pallas_kernels.mosaic.kernel import MosaicKernel
 from pallas_kernels.program import oriented
 from pallas_kernels.triton import costs as triton
@@ -66,7 +67,7 @@ def _sample(case: str, grow: Grow, chosen: dict[str, Any], seconds: float) -> Sa
     config: Config
     if chosen["backend"] == "mosaic":
         config = MosaicConfig(**chosen["config"])
-        work = mosaic.work(MosaicKernel(gemm, config, H100, "probe", False).plan)
+        work = counting.work(MosaicKernel(gemm, config, H100, "probe", False).plan)
     else:
         config = TritonConfig(**chosen["config"])
         work = triton.work(oriented(gemm, config))

@@ -111,10 +111,8 @@ def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> l
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             absorbed = PARTS - set(left)
-            growth, outside = (
-                grow(absorbed),
-                functools.partial(baseline.left_seconds, passes, absorbed),
-            )
+            growth = grow(absorbed)
+            outside = functools.partial(baseline.left_seconds, passes, absorbed)
             if _PICK.get() is None and outside() + _floor(growth, device) > limit:
                 continue
             for backend in usable:

@@ -12,6 +12,7 @@ from analysis.gemm import GemmFusion
 from analysis.reasons import Refusal
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.device import Device
+from pallas_kernels.mosaic import choices, counting
 from pallas_kernels.mosaic import costs as mosaic_costs
 from pallas_kernels.mosaic.kernel import MosaicKernel
 from pallas_kernels.program import oriented
@@ -58,10 +59,10 @@ def estimates(backend: str, fusion: GemmFusion, device: Device) -> Iterator[tupl
             for tiling in triton_costs.configs(fusion, base, device):
                 yield tiling, triton_costs.seconds(fusion, tiling, work, device)
         return
-    for family in mosaic_costs.families(fusion):
+    for family in choices.families(fusion):
         with contextlib.suppress(Refusal):
             works = {turns: _assumed_work(fusion, family, turns, device) for turns in (True, False)}
-            for config in mosaic_costs.configs(fusion, family, device):
+            for config in choices.configs(fusion, family, device):
                 yield config, mosaic_costs.seconds(fusion, config, works[config.pingpong], device)
 
 
@@ -73,7 +74,7 @@ def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
     if not isinstance(config, MosaicConfig):
         return 0
     kind = (config.swap, config.repack)
-    family = next(f for f in mosaic_costs.families(fusion) if (f.swap, f.repack) == kind)
+    family = next(f for f in choices.families(fusion) if (f.swap, f.repack) == kind)
     works = (
         _mosaic_work(fusion, config, device),
         _assumed_work(fusion, family, config.pingpong, device),
@@ -92,4 +93,4 @@ def _assumed_work(fusion: GemmFusion, family: MosaicConfig, pingpong: bool, devi
 
 @functools.lru_cache(maxsize=64)
 def _mosaic_work(fusion: GemmFusion, config: MosaicConfig, device: Device) -> Work:
-    return mosaic_costs.work(MosaicKernel(fusion, config, device, "probe", False).plan)
+    return counting.work(MosaicKernel(fusion, config, device, "probe", False).plan)
