@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from analysis import pointers
+from analysis.dtypes import FP8
 from analysis.gemm import GemmFusion, Loop
 from analysis.guard import ALWAYS, Guard, where, within
 from analysis.index import ZERO, Index, Var, coordinate, substitute
@@ -108,6 +109,11 @@ class KLoop(Tiler):
 
 def oriented(fusion: GemmFusion, config: Config) -> GemmFusion:
     return fusion.transposed if config.swap else fusion
+
+
+def running_sums(fusion: GemmFusion) -> int:
+    """Sums that a kernel keeps beside its products: one over steps of fp8, and one over `r`."""
+    return (fusion.operand_type in FP8) + (fusion.r > 1)
 
 
 def lanes_of(term: Any) -> frozenset[str]:

@@ -6,31 +6,23 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from analysis import dtypes
 from analysis.gemm import GemmFusion
 from analysis.nodes import Load
 from pallas_kernels import timing
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic.plan import (
-    accumulators,
-    fits_registers,
-)
+from pallas_kernels.mosaic.plan import accumulators, fits_registers
 from pallas_kernels.mosaic.repack import unaligned_inputs
-from pallas_kernels.program import oriented
+from pallas_kernels.program import oriented, running_sums
 
 _STAGES = 8  # Or as many as fit.
 
 
 def families(fusion: GemmFusion) -> Iterator[MosaicConfig]:
-    """One config for each orientation and repacking. The others of its family do the same work."""
+    """One config for each orientation and repacking. Its plan gives the work of its family."""
     for swap, repack in itertools.product((False, True), {False, bool(unaligned_inputs(fusion))}):
         turned = fusion.transposed if swap else fusion
-        limit = (
-            128
-            // turned.products
-            // (2 if turned.r > 1 or turned.operand_type in dtypes.FP8 else 1)
-        )
+        limit = 128 // turned.products // (2 if running_sums(turned) else 1)
         block_n = max(16, min(timing.power_above(turned.n), timing.power_above(limit + 1) // 2))
         block_k = 128 // turned.operand_type.itemsize
         yield MosaicConfig(128, block_n, block_k, _STAGES, swap=swap, pingpong=True, repack=repack)

@@ -11,10 +11,7 @@ from analysis.gemm import GemmFusion
 from pallas_kernels import timing
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic.plan import (
-    accumulators,
-    stages,
-)
+from pallas_kernels.mosaic.plan import accumulators, stages
 from pallas_kernels.mosaic.repack import unaligned_inputs
 from pallas_kernels.mosaic.traffic import LINE
 from pallas_kernels.program import oriented

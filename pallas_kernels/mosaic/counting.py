@@ -11,12 +11,7 @@ from analysis.guard import ALWAYS
 from analysis.index import ZERO, Read, substitute
 from analysis.nodes import Load
 from analysis.terms import find
-from pallas_kernels.mosaic.plan import (
-    Fragment,
-    Operand,
-    Plan,
-    Route,
-)
+from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route
 from pallas_kernels.mosaic.tiles import Tile, contiguous
 from pallas_kernels.mosaic.traffic import LINE
 from pallas_kernels.outputs import Reduce, Store

@@ -29,7 +29,7 @@ from pallas_kernels.mosaic.tiles import Layout, Tile, find_tile
 from pallas_kernels.mosaic.traffic import STAGING, Traffic
 from pallas_kernels.numerics import Numerics
 from pallas_kernels.outputs import Outputs
-from pallas_kernels.program import KLoop
+from pallas_kernels.program import KLoop, running_sums
 from pallas_kernels.schedule import Schedule, ceil_div
 
 # For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
@@ -219,8 +219,8 @@ def accumulators(fusion: GemmFusion, config: MosaicConfig) -> int:
 
 
 def fits_registers(fusion: GemmFusion, config: MosaicConfig) -> bool:
-    """Whether the products fit, beside any sums of them over steps of fp8 or over `r`."""
-    copies = 1 + (fusion.operand_type in FP8) + (fusion.r > 1)
+    """Whether the products fit, beside their running sums."""
+    copies = 1 + running_sums(fusion)
     # Four warpgroups start with too few registers for one wide wgmma.
     too_wide = config.rings > 1 and config.block_n * fusion.products > 128
     return accumulators(fusion, config) * copies <= _MAX_ACCUMULATOR_REGISTERS and not too_wide

@@ -19,7 +19,7 @@ from pallas_kernels import timing
 from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
 from pallas_kernels.numerics import Numerics
-from pallas_kernels.program import oriented
+from pallas_kernels.program import oriented, running_sums
 from pallas_kernels.schedule import ceil_div
 from pallas_kernels.work import Side, Work, instructions, matrices, vector_bytes
 
@@ -57,7 +57,7 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
     turned = oriented(fusion, family)
     rows, columns = timing.typical_extents(turned)
     size = turned.operand_type.itemsize
-    accumulators = turned.products + (turned.r > 1) + (turned.operand_type in dtypes.FP8)
+    accumulators = turned.products + running_sums(turned)
     for (m, n), depth in itertools.product((*_TILES, *_THIN), (128, 256)):
         elements = m * n * accumulators * (4 if turned.exact else 1)
         k = max(min(depth // size, timing.power_above(turned.k)), 32 if size == 1 else 16)
