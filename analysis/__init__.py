@@ -1,10 +1,11 @@
 """Finds what can be fused around each matrix product of a JAX function or an HLO module."""
 
-from analysis.gemm import GemmFusion
+from analysis import _released  # noqa: F401
+from analysis.api import Access, Analysis, Fusion, analyze
 from analysis.hlo import HloError, HloProgram, load_hlo
-from analysis.pointers import Advance, Fragment
+from analysis.ir.gemm import GemmFusion
+from analysis.ir.pointers import Advance, Fragment
 from analysis.reasons import Reason
-from analysis.summary import Access, Analysis, Fusion, analyze
 
 __all__ = [
     "Access",

@@ -15,23 +15,23 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from analysis import idioms, summary
-from analysis.driver import Grow, fuse_products
-from analysis.gemm import GemmFusion
-from analysis.graph import Graph
-from analysis.grow import PARTS, Growth
+from analysis import api, idioms
+from analysis.grow.driver import Grow, fuse_products
+from analysis.grow.growth import PARTS, Growth
+from analysis.ir.gemm import GemmFusion
+from analysis.program.graph import Graph
 from analysis.reasons import Refusal
 from benchmarks import shapes
-from fusion import baseline
-from pallas_kernels import timing
+from fusion.plan import baseline
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
+from pallas_kernels.cost import timing
+from pallas_kernels.cost.work import Work
 from pallas_kernels.device import H100
-from pallas_kernels.mosaic import costs as mosaic
-from pallas_kernels.mosaic import counting
+from pallas_kernels.mosaic.cost import costs as mosaic
+from pallas_kernels.mosaic.cost import counting
 from pallas_kernels.mosaic.kernel import MosaicKernel
-from pallas_kernels.program import oriented
+from pallas_kernels.tiling.tiler import oriented
 from pallas_kernels.triton import costs as triton
-from pallas_kernels.work import Work
 
 # A sweep says too little about these, so they keep their reasoned or separately measured values.
 _HELD = {"throughput", "exact", "chase", "taking_turns", "blocked16", "blocked32", "blocked64"}
@@ -117,7 +117,7 @@ def samples(record: dict[str, Any]) -> Iterator[Sample]:
     """The measurements of one record."""
     case = record["task"][0]
     specs = jax.eval_shape(lambda: shapes.case(case)[1])
-    jaxpr = summary.trace(shapes.WORKLOADS[case.partition(":")[0]].fn, specs)
+    jaxpr = api.trace(shapes.WORKLOADS[case.partition(":")[0]].fn, specs)
     for variant in record.get("variants", {}).values():
         if variant.get("chosen"):
             yield from _replayed(case, jaxpr, variant)

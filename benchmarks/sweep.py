@@ -16,8 +16,10 @@ import jax
 
 import fusion
 from benchmarks import pool, shapes
-from fusion import oracle, planning, stopwatch, tuning
-from fusion.planning import Candidate
+from fusion import oracle, stopwatch
+from fusion.plan import chooser
+from fusion.plan.chooser import Candidate
+from fusion.tuning import tuner
 
 
 def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
@@ -31,11 +33,11 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
         chosen: dict[str, Candidate] = {}
 
         def pick(candidates: list[Candidate], rank: int = rank, chosen: Any = chosen) -> Candidate:
-            options = tuning.shortlist(candidates)
+            options = tuner.shortlist(candidates)
             chosen[candidates[0].key] = options[rank % len(options)]
             return chosen[candidates[0].key]
 
-        with planning.choose_with(pick):
+        with chooser.choose_with(pick):
             lowered = jax.jit(fusion.fuse(fn)).lower(*args)
         kernels = [
             {

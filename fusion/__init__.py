@@ -3,13 +3,14 @@
 from fusion import _shadowing  # noqa: F401  # Must run before anything imports `analysis`.
 
 # isort: split
+from fusion import _released  # noqa: F401
 from fusion.api import fuse
-from fusion.benchmarking import benchmark
 from fusion.options import KernelBuildWarning, NotFusedError
-from fusion.partitions import as_nested, combine, partition
-from fusion.ragged import Ragged
-from fusion.report import Report, explain
-from fusion.splits import (
+from fusion.plan.tuning_cache import TuningCacheWarning
+from fusion.ragged.array import Ragged
+from fusion.ragged.partitions import as_nested, combine, partition
+from fusion.report.explaining import Report, explain
+from fusion.splits.functions import (
     dsplit,
     hsplit,
     split,
@@ -18,8 +19,8 @@ from fusion.splits import (
     tensor_split,
     vsplit,
 )
-from fusion.tuning import autotune
-from fusion.tuning_cache import TuningCacheWarning
+from fusion.tuning.benchmarking import benchmark
+from fusion.tuning.tuner import autotune
 
 __all__ = [
     "KernelBuildWarning",

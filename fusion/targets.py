@@ -9,7 +9,7 @@ import jax
 from jax.interpreters import mlir
 
 from analysis.reasons import Refusal
-from analysis.support import AUTOMATIC_MESH as AUTOMATIC_MESH
+from analysis.rules.support import AUTOMATIC_MESH as AUTOMATIC_MESH
 from pallas_kernels import device as devices
 from pallas_kernels.device import Device
 

@@ -8,17 +8,17 @@ import functools
 from collections.abc import Iterator
 
 from analysis import dtypes
-from analysis.gemm import GemmFusion
+from analysis.ir.gemm import GemmFusion
 from analysis.reasons import Refusal
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
+from pallas_kernels.cost.work import Work
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic import choices, counting
-from pallas_kernels.mosaic import costs as mosaic_costs
+from pallas_kernels.mosaic.cost import choices, counting
+from pallas_kernels.mosaic.cost import costs as mosaic_costs
 from pallas_kernels.mosaic.kernel import MosaicKernel
-from pallas_kernels.program import oriented
+from pallas_kernels.tiling.tiler import oriented
 from pallas_kernels.triton import costs as triton_costs
 from pallas_kernels.triton.kernel import TritonKernel
-from pallas_kernels.work import Work
 
 type Kernel = MosaicKernel | TritonKernel
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from analysis import products, support
-from analysis.graph import Op, Value, evaluate
+from analysis.program.graph import Op, Value, evaluate
+from analysis.rules import products, support
 
 type Replacement = tuple[Callable[..., Any], Sequence[Value]] | None
 

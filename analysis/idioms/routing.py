@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from analysis import dtypes, elementwise
-from analysis.graph import Graph, Op, Value
+from analysis import dtypes
 from analysis.idioms.matching import (
     Replacement,
     cone,
     made_by,
     tabulate,
 )
+from analysis.program.graph import Graph, Op, Value
+from analysis.rules import elementwise
 
 _MOST_BINS = 128  # With more, atomic additions collide rarely enough to be quicker.
 

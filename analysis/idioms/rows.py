@@ -13,7 +13,6 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.graph import Op, Value
 from analysis.idioms.matching import (
     Replacement,
     cone,
@@ -21,7 +20,8 @@ from analysis.idioms.matching import (
     made_by,
     tabulate,
 )
-from analysis.reductions import exp_sum_p, finite_or_zero
+from analysis.program.graph import Op, Value
+from analysis.rules.reductions import exp_sum_p, finite_or_zero
 
 
 def _is_row_value(value: Value, axes: Sequence[int]) -> bool:

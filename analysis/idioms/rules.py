@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from analysis import dtypes, products, support
+from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.graph import Graph, Op, Value
 from analysis.idioms import routing, rows
 from analysis.idioms.matching import (
     DEPTH,
@@ -20,6 +19,8 @@ from analysis.idioms.matching import (
     follows_product,
     is_zero,
 )
+from analysis.program.graph import Graph, Op, Value
+from analysis.rules import products, support
 
 
 def _feeds_product(value: Value) -> bool:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import jax
 
-from analysis.gemm import GemmFusion
+from analysis.ir.gemm import GemmFusion
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
-from pallas_kernels.mosaic.consumer import consume
-from pallas_kernels.mosaic.evaluate import Scope
-from pallas_kernels.mosaic.launch import Launch
 from pallas_kernels.mosaic.listing import listing
-from pallas_kernels.mosaic.machine import Machine
-from pallas_kernels.mosaic.pipeline import Ring
-from pallas_kernels.mosaic.plan import Plan
-from pallas_kernels.mosaic.producer import produce
-from pallas_kernels.mosaic.repack import padding, repacked
-from pallas_kernels.program import oriented
+from pallas_kernels.mosaic.machine.instructions import Machine
+from pallas_kernels.mosaic.machine.launch import Launch
+from pallas_kernels.mosaic.plan.repack import padding, repacked
+from pallas_kernels.mosaic.plan.routes import Plan
+from pallas_kernels.mosaic.roles.consumer import consume
+from pallas_kernels.mosaic.roles.evaluate import Scope
+from pallas_kernels.mosaic.roles.pipeline import Ring
+from pallas_kernels.mosaic.roles.producer import produce
+from pallas_kernels.tiling.tiler import oriented
 
 # Simulating few blocks makes each take several tiles, as they do on large arrays.
 _SIMULATED_CORES = 2

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from analysis import dtypes
-from analysis.guard import ALWAYS, NEVER, Guard
-from analysis.index import Div, Index, Mod, Read
-from analysis.nodes import Accumulator, Apply, Constant, Holds, Load, Node, Position
-from analysis.terms import Term, walk
-from pallas_kernels.mosaic.plan import Fragment, Operand, Plan, Route, Stretch
-from pallas_kernels.mosaic.tiles import Box, Tile
+from analysis.ir.guard import ALWAYS, NEVER, Guard
+from analysis.ir.index import Div, Index, Mod, Read
+from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Node, Position
+from analysis.ir.terms import Term, walk
+from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Plan, Route, Stretch
+from pallas_kernels.mosaic.plan.tiles import Box, Tile
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
 _LONGEST = 60  # Characters of a subexpression that is not given a name.

@@ -9,9 +9,9 @@ from typing import Any
 from jax.interpreters import partial_eval
 
 from analysis.dtypes import BOOL, I32
-from analysis.index import Index
-from analysis.nodes import Apply, Load, Node, Position, constant, select
-from analysis.terms import find
+from analysis.ir.index import Index
+from analysis.ir.nodes import Apply, Load, Node, Position, constant, select
+from analysis.ir.terms import find
 
 
 @functools.cache

@@ -11,17 +11,17 @@ from collections.abc import Iterator
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.gemm import GemmFusion
-from analysis.index import Read, coordinate, substitute
-from analysis.nodes import Load, Node
-from analysis.terms import find
-from pallas_kernels import timing
+from analysis.ir.gemm import GemmFusion
+from analysis.ir.index import Read, coordinate, substitute
+from analysis.ir.nodes import Load, Node
+from analysis.ir.terms import find
 from pallas_kernels.config import TritonConfig
+from pallas_kernels.cost import timing
+from pallas_kernels.cost.work import Side, Work, instructions, matrices, vector_bytes
 from pallas_kernels.device import Device
-from pallas_kernels.numerics import Numerics
-from pallas_kernels.program import oriented, running_sums
-from pallas_kernels.schedule import ceil_div
-from pallas_kernels.work import Side, Work, instructions, matrices, vector_bytes
+from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.schedule import ceil_div
+from pallas_kernels.tiling.tiler import oriented, running_sums
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64))
 _THIN = (

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from analysis import dtypes
-from pallas_kernels import host
+from pallas_kernels.scalar import host
 
 
 @dataclasses.dataclass(frozen=True)

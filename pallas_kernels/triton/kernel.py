@@ -10,19 +10,19 @@ import jax
 
 from analysis import dtypes
 from analysis.dtypes import F32, FP8
-from analysis.elementwise import bitcast
-from analysis.gemm import GemmFusion
-from analysis.guard import ALWAYS
-from analysis.index import Index, coordinate, substitute
-from analysis.nodes import Load, Node
-from analysis.terms import walk
-from pallas_kernels import formats
+from analysis.ir.gemm import GemmFusion
+from analysis.ir.guard import ALWAYS
+from analysis.ir.index import Index, coordinate, substitute
+from analysis.ir.nodes import Load, Node
+from analysis.ir.terms import walk
+from analysis.rules.elementwise import bitcast
 from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
-from pallas_kernels.numerics import Numerics
-from pallas_kernels.outputs import Outputs, Store, store_lanes
-from pallas_kernels.program import KLoop, oriented
-from pallas_kernels.schedule import Schedule
+from pallas_kernels.scalar import formats
+from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.outputs import Outputs, Store, store_lanes
+from pallas_kernels.tiling.schedule import Schedule
+from pallas_kernels.tiling.tiler import KLoop, oriented
 from pallas_kernels.triton import compat
 from pallas_kernels.triton.launch import launch
 from pallas_kernels.triton.source import Source, needs_64_bits, type_name

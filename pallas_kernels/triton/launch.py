@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels import formats
+from pallas_kernels.scalar import formats
 from pallas_kernels.triton import compat, interpreter
 
 # Functions that every kernel may call. Triton's own maximum and minimum drop NaN.

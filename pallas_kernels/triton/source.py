@@ -11,12 +11,12 @@ import numpy as np
 
 from analysis import dtypes
 from analysis.dtypes import BOOL, F32, DType
-from analysis.elementwise import LIBRARY
-from analysis.guard import ALWAYS, NEVER, Guard
-from analysis.index import Div, Index, Mod, Read, Var
-from analysis.nodes import Accumulator, Apply, Constant, Holds, Load, Position
-from analysis.terms import Term
-from pallas_kernels.outputs import Reduce
+from analysis.ir.guard import ALWAYS, NEVER, Guard
+from analysis.ir.index import Div, Index, Mod, Read, Var
+from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Position
+from analysis.ir.terms import Term
+from analysis.rules.elementwise import LIBRARY
+from pallas_kernels.tiling.outputs import Reduce
 
 _TYPES = {
     BOOL: "int1",

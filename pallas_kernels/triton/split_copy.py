@@ -25,7 +25,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from analysis import dtypes
-from pallas_kernels.schedule import ceil_div
+from pallas_kernels.tiling.schedule import ceil_div
 from pallas_kernels.triton.launch import launch
 
 _VECTOR_BYTES = 16

@@ -1,0 +1,1 @@
+"""The pass that grows a fusion around each product."""

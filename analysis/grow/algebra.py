@@ -1,0 +1,106 @@
+"""Algebra before kernels: rewrites of a fusion that keep its meaning and make it cheaper."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+from analysis import dtypes
+from analysis.dtypes import F32
+from analysis.ir.gemm import GemmFusion, Loop, Result
+from analysis.ir.guard import Guard
+from analysis.ir.index import Index, Var, coordinate, substitute, unflatten
+from analysis.ir.nodes import Apply, Node, convert, unwidened
+from analysis.ir.pointers import as_digits, digit_sizes
+from analysis.ir.terms import find
+
+_MAX_LOOPS = 8
+
+
+def factor_scale(operand: Node) -> tuple[Node, Node | None]:
+    """Splits a dequantised operand into its codes and a scale that is constant along k.
+
+    The scale then multiplies each sum once and not each term. It crosses no narrowing cast.
+    """
+    scaled = unwidened(operand)
+    if isinstance(scaled, Apply) and scaled.op == "mul" and dtypes.is_float(scaled.dtype):
+        for codes, scale in (scaled.args, scaled.args[::-1]):
+            if "k" not in scale.names and dtypes.bits(unwidened(codes).dtype) <= 8:
+                return convert(codes, operand.dtype), convert(scale, F32)
+    return operand, None
+
+
+def regroup_batch(fusion: GemmFusion) -> GemmFusion:
+    """Gives each factor of the batch to the coordinate where it costs least.
+
+    A factor that only one operand varies with belongs to that operand's rows or columns: heads that
+    share a key are rows of one product. One that every result sums over becomes `r`.
+    """
+    if fusion.b == 1 or fusion.partition:
+        return fusion
+    sizes = digit_sizes((fusion.loops, fusion.results), "b", fusion.b)
+    loops, results = as_digits((fusion.loops, fusion.results), "b", sizes)
+
+    def varies(roots: Any, digit: str) -> bool:
+        return any(var.name == digit for var in find(roots, Var))
+
+    def is_summed(result: Result, digit: str) -> bool:
+        places = tuple((write.address, write.guard) for write in result.writes)
+        return result.reduction == "reduce_sum" and not varies(places, digit)
+
+    owners: dict[str, dict[str, int]] = {name: {} for name in "brmn"}
+    for i, size in enumerate(sizes):
+        digit, owner = f"b{i}", "b"
+        if all(is_summed(result, digit) for result in results):
+            owner = "r"
+        elif not varies(tuple(loop.rhs for loop in loops), digit):
+            owner = "m"
+        elif not varies(tuple(loop.lhs for loop in loops), digit):
+            owner = "n"
+        owners[owner][digit] = size
+    if len(owners["b"]) == len(sizes):
+        return fusion
+    owners["m"]["m"], owners["n"]["n"] = fusion.m, fusion.n
+    extents: dict[str, Any] = {name: math.prod(own.values()) for name, own in owners.items()}
+    values: dict[str, Index] = {}
+    for name, own in owners.items():
+        parts = unflatten(coordinate(name, extents[name]), list(own.values()))
+        values.update(zip(own, parts, strict=True))
+    loops, results = substitute((loops, results), values)
+    return dataclasses.replace(fusion, loops=loops, results=results, **extents)
+
+
+def widen_fp8(fusion: GemmFusion) -> GemmFusion:
+    """Multiplies 8-bit floats as f16, which holds them, where a result has bits to show the loss.
+
+    Their own tensor cores add with about 14 bits, which a 16-bit result cannot tell from f32.
+    """
+    arrays = [result.array for result in fusion.results]
+    hidden = all(dtypes.is_float(a.dtype) and dtypes.bits(a.dtype) <= 16 for a in arrays)
+    if fusion.operand_type not in dtypes.FP8 or hidden:
+        return fusion
+
+    def widened(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(convert(node, dtypes.F16) for node in nodes)
+
+    loops = tuple(Loop(loop.extent, widened(loop.lhs), widened(loop.rhs)) for loop in fusion.loops)
+    return dataclasses.replace(fusion, loops=loops)
+
+
+def split_loop(loop: Loop) -> tuple[Loop, ...]:
+    """Cuts k where a concatenation or a pad changes piece, so that no stretch has to choose."""
+    cuts = {0, loop.extent}
+    for guard in find(loop, Guard):
+        for condition in guard.conditions:
+            match condition.terms:
+                case ((Var("k", _, _), sign),):
+                    cuts.add(-condition.offset if sign > 0 else condition.offset + 1)
+    if not 2 < len(cuts) <= _MAX_LOOPS + 1:
+        return (loop,)
+    stretches = []
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        lhs, rhs = substitute((loop.lhs, loop.rhs), {"k": coordinate("k", stop - start) + start})
+        stretches.append(Loop(stop - start, lhs, rhs))
+    return tuple(stretches)

@@ -1,0 +1,128 @@
+"""The pass: visits each product of a graph in order, and puts a fusion in its place."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any
+
+from jax.extend.core import Primitive
+
+from analysis.grow.growth import Growth, grow
+from analysis.grow.site import Site
+from analysis.program.graph import Graph, Op, Value, release
+from analysis.reasons import Reason, Refusal
+from analysis.rules import products, reductions, support
+
+# Stands for one kernel in a graph. The `fusion` package says how it runs.
+gemm_fusion_p = Primitive("gemm_fusion")
+gemm_fusion_p.multiple_results = True
+
+type Grow = Callable[[frozenset[str]], Growth]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decision[T]:
+    """What was chosen for all sites of one signature. `ops` are those it replaced at the first."""
+
+    growth: Growth
+    choice: T
+    ops: tuple[Op, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    summed_axes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused[T]:
+    """One fusion of a graph."""
+
+    decision: Decision[T]
+    product: Op
+    inputs: tuple[Value, ...]
+    absorbed: tuple[Op, ...]
+    stops: tuple[tuple[Op, Refusal], ...]
+
+
+def reason(op: Op, refusal: Refusal) -> Reason:
+    return Reason(op.name, str(op), op.line, refusal.why, refusal.remedy)
+
+
+def _stops(site: Site, growth: Growth) -> tuple[tuple[Op, Refusal], ...]:
+    """The operations just outside a fusion, each with why it is outside."""
+    known = site.blocked | {site.ops[i]: why for i, why in growth.stops}
+    absorbed = {site.ops[i] for i in growth.absorbed}
+    before = [site.values[i].op for i in growth.inputs]
+    after = [user for i in growth.outputs for user in site.values[i].users]
+    cheaper = Refusal("it is expected to be faster outside this kernel")
+    far = Refusal("it runs much later, or after an effect or a sum over devices")
+    reduced = (op.output for op in absorbed if op.name in reductions.KINDS)
+    known |= {
+        user: Refusal("it needs the whole product first") for v in reduced for user in v.users
+    }
+    return tuple(
+        (op, known.get(op, cheaper if op in site.ops else far))
+        for op in dict.fromkeys([*before, *after])
+        if op is not None and op not in absorbed
+    )
+
+
+def _decide[T](site: Site, choose: Callable[[Grow], tuple[Growth, T]]) -> Decision[T] | Refusal:
+    try:
+        growth, choice = choose(functools.cache(functools.partial(grow, site)))
+    except Refusal as refusal:
+        return refusal.with_traceback(None)
+    return Decision(
+        growth,
+        choice,
+        tuple(site.ops[i] for i in growth.absorbed),
+        tuple(site.values[i] for i in growth.inputs),
+        tuple(site.values[i] for i in growth.outputs),
+        support.summed_axes(site.products[0]),
+    )
+
+
+def fuse_products[T](
+    graph: Graph,
+    choose: Callable[[Grow], tuple[Growth, T]],
+    decisions: MutableMapping[Hashable, Any],
+) -> tuple[list[Fused[T]], list[Reason]]:
+    """Rewrites `graph`, and returns its fusions and the products that were left.
+
+    `choose` is given a function that grows the named parts of a fusion. It returns the growth to
+    use and anything else that it decided, or raises `Refusal`. `decisions` remembers its answers.
+    """
+    fused: list[Fused[T]] = []
+    declined: dict[Op, Reason] = {}
+    ops, position = graph.ops, 0
+    while position < len(ops):
+        op = ops[position]
+        if op.name not in products.NAMES or op.dead or op in declined:
+            position += 1
+            continue
+        decision: Any = support.obstacle(op)
+        if decision is None:
+            site = Site(ops, position)
+            if (key := site.signature) not in decisions:
+                decisions[key] = _decide(site, choose)
+            decision = decisions[key]
+        if isinstance(decision, Refusal):
+            declined[op] = reason(op, decision)
+            continue
+        growth = decision.growth
+        inputs = [site.values[i] for i in growth.inputs]
+        absorbed = tuple(site.ops[i] for i in growth.absorbed)
+        fused.append(Fused(decision, op, tuple(inputs), absorbed, _stops(site, growth)))
+        outputs = (site.values[i] for i in growth.outputs)
+        kernel = op.derive(gemm_fusion_p, {"decision": decision}, inputs, *outputs)
+        release(reversed(absorbed))
+        # What the kernel reads moves before it, and is visited next.
+        window = ops[position + 1 : site.end]
+        ops[position : site.end] = [
+            *(other for other in window if other not in site.waiting),
+            kernel,
+            *(other for other in window if other in site.waiting),
+        ]
+    graph.prune()
+    return fused, list(declined.values())

@@ -1,0 +1,256 @@
+"""Grows a `GemmFusion` at a site."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from analysis.dtypes import DType
+from analysis.grow import algebra
+from analysis.grow.cut import cheapest_stores
+from analysis.grow.epilogue import Epilogue, Fold, Misaligned, Piece, first_elements
+from analysis.grow.reader import Reader
+from analysis.grow.site import MAX_ACCUMULATORS, Site, is_fusible_by_xla
+from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, Write
+from analysis.ir.guard import ALWAYS, within
+from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
+from analysis.ir.nodes import Accumulator, Apply, Load, Node
+from analysis.ir.terms import Term, find, rewrite
+from analysis.program.graph import Op, Value
+from analysis.reasons import Refusal
+from analysis.rules import products, reductions
+
+# The parts of a fusion. The planner may leave any of them to XLA.
+PARTS = frozenset({"lhs", "rhs", "epilogue"})
+
+_RENAMINGS = frozenset({"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "name"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """A fusion and its place in the program, by number in `Site.values` and `Site.ops`.
+
+    Attributes:
+        stops: operations of the site that turned out not to fit.
+        operands, product: the arrays that XLA would pass to and get from the bare product.
+        users: how many products read each of those operands.
+        scaled: whether each operand had a scale, which has moved to the epilogue.
+    """
+
+    fusion: GemmFusion
+    parts: frozenset[str]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    absorbed: tuple[int, ...]
+    stops: tuple[tuple[int, Refusal], ...]
+    operands: tuple[Array, Array]
+    product: Array
+    users: tuple[int, int]
+    scaled: tuple[bool, ...]
+
+
+def _array(value: Value) -> Array:
+    return Array(value.shape, value.dtype)
+
+
+class _Grower:
+    def __init__(self, site: Site, parts: frozenset[str]) -> None:
+        self.site, self.parts = site, parts
+        self.axes = products.axes(site.products[0])
+        self.number = {value: i for i, value in enumerate(site.values)}
+        self.through = Reader(set(site.upstream), self.number.__getitem__, site.repeated)
+        self.bare = Reader((), self.number.__getitem__)
+        self.downstream = site.downstream if "epilogue" in parts else []
+
+    def start(self, folds: Mapping[str, Fold]) -> None:
+        """Builds the operands, and the products' own pieces, under `folds`."""
+        axes = self.axes
+        self.extents = {name: fold.extent(axes.extent(name)) for name, fold in folds.items()}
+        self.extents["g"] = axes.extent("g")
+        kernel = {name: coordinate(name, extent) for name, extent in self.extents.items()}
+        kernel["k"] = coordinate("k", axes.extent("k"))
+        sides: tuple[list[Node], list[Node]] = [], []
+        placed, self.scaled = [], [False, False]
+        choices = itertools.product(*(range(fold.count) for fold in folds.values()))
+        for which, op in itertools.product(choices, self.site.products):
+            at, guard, scales = dict(kernel), ALWAYS, []
+            for (name, fold), choice in zip(folds.items(), which, strict=True):
+                at[name] = fold.unfold(kernel[name], choice)
+                guard &= within(at[name], 0, axes.extent(name))
+            for i, (part, roles) in enumerate((("lhs", axes.lhs), ("rhs", axes.rhs))):
+                read = self.through if part in self.parts else self.bare
+                node, scale = read(op.inputs[i], axes.locate(roles, at)), None
+                # Rows of no component are zero whatever the scale, so a ragged product keeps it.
+                if not axes.ragged and not hasattr(op.params["precision"], "accumulation_type"):
+                    node, scale = algebra.factor_scale(node)
+                sides[i].append(node)
+                scales += [scale] if scale else []
+                self.scaled[i] |= scale is not None
+            placed.append((op.output, guard, axes.locate(axes.result, at), scales))
+        count = len(placed)
+        operands, self.accumulator, self.exact = products.arithmetic(
+            self.site.products[0], [*sides[0], *sides[1]], count
+        )
+        self.loop = Loop(axes.extent("k"), tuple(operands[:count]), tuple(operands[count:]))
+        self.seeds: dict[Value, list[Piece]] = {}
+        for number, (value, guard, where, scales) in enumerate(placed):
+            node = _product(Accumulator(self.accumulator, number), scales, value.dtype)
+            piece = Piece(guard, substitute(where, guard.narrowed()), node)
+            self.seeds.setdefault(value, []).append(piece)
+
+    def follow(self, stored: Collection[Value] = ()) -> Epilogue:
+        return Epilogue(
+            self.downstream, self.seeds, self.extents, self.through, stored, self.axes.ragged
+        )
+
+    def fold(self) -> Epilogue:
+        """Folds the axes until every operation that can be absorbed finds its operands together."""
+        folds = dict.fromkeys("bmn", Fold())
+        self.start(folds)
+        best = self.follow()
+        groups: list[list[tuple[Index, ...]]] = []
+        tried: set[Op] = set()
+        while op := next(
+            (
+                op
+                for op, why in best.stops.items()
+                if isinstance(why, Misaligned) and op not in tried
+            ),
+            None,
+        ):
+            tried.add(op)
+            wanted = [*groups, first_elements(self.site, op)]
+            if (new := self._folds_for(wanted)) and new != folds:
+                self.start(new)
+                if op in (attempt := self.follow()).absorbed:
+                    folds, best, groups = new, attempt, wanted
+                else:
+                    self.start(folds)
+        return best
+
+    def _folds_for(self, groups: Sequence[Sequence[tuple[Index, ...]]]) -> dict[str, Fold] | None:
+        folds = {}
+        for name in "bmn":
+            fold = Fold.joining([[self.axes.join(name, at).offset for at in g] for g in groups])
+            if fold is None or (
+                fold.count > 1 and self.axes.ragged and name in (self.axes.ragged, "b")
+            ):
+                return None
+            folds[name] = fold
+        count = math.prod(fold.count for fold in folds.values()) * len(self.site.products)
+        return folds if count <= MAX_ACCUMULATORS else None
+
+    def choose_stores(self, epilogue: Epilogue) -> list[Value]:
+        absorbed = set(epilogue.absorbed)
+        stored, wanted = set(), set()
+        for value in epilogue.pieces:
+            others = [user for user in value.users if user not in absorbed]
+            reduced = value.op is not None and value.op.name in reductions.KINDS
+            if reduced or value.returned or not all(map(is_fusible_by_xla, others)):
+                stored.add(value)
+            elif others:
+                wanted.add(value)
+        for value in list(stored):  # Another name for a stored array is free to XLA.
+            source = value
+            while source.op in absorbed and source.op and source.op.name in _RENAMINGS:
+                source = source.op.inputs[0]
+                if source in stored:
+                    stored.discard(value)
+        operands = dict.fromkeys(self.seeds) | {op.output: op.inputs for op in epilogue.absorbed}
+        stored |= cheapest_stores(operands, lambda v: 0 if v in stored else v.nbytes or 1, wanted)
+        return [value for value in epilogue.pieces if value in stored]
+
+    def partition(self) -> Partition | None:
+        op, axes = self.site.products[0], self.axes
+        if axes.ragged is None:
+            return None
+        row = coordinate("b", axes.extent("b")) // axes.shared if axes.shared else ZERO
+        cumulative = op.name == "grouped_dot"
+        return Partition(axes.ragged, axes.extent("g"), self.number[op.inputs[2]], cumulative, row)
+
+
+def _product(accumulator: Node, scales: Sequence[Node], dtype: DType) -> Node:
+    for scale in scales:
+        accumulator = accumulator * scale
+    if accumulator.dtype == dtype:
+        return accumulator
+    # Not a cast that the program wrote, so a kernel may keep more bits of it.
+    return Apply(dtype, "product", (accumulator,), ())
+
+
+def _result(value: Value, pieces: Sequence[Piece]) -> Result:
+    rank = len(value.shape)
+    writes = tuple(Write(p.node, flatten(p.at[:rank], value.shape), p.guard) for p in pieces)
+    if value.op is None or value.op.name not in reductions.KINDS:
+        return Result(_array(value), writes)
+    position = pieces[0].at[rank] if value.op.name.startswith("arg") else None
+    return Result(_array(value), writes, value.op.name, position)
+
+
+def _absorbed(site: Site, parts: frozenset[str], outputs: Sequence[Value]) -> list[Op]:
+    wanted, ops = set(outputs), []
+    for op in reversed(site.ops):
+        if op.output in wanted:
+            ops.append(op)
+            if op in site.products:
+                wanted.update(
+                    v for part, v in zip(("lhs", "rhs"), op.inputs, strict=False) if part in parts
+                )
+            else:
+                wanted.update(op.inputs)
+    return ops[::-1]
+
+
+def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
+    """The fusion that absorbs all it can of `parts`. Raises `Refusal` if there can be none."""
+    grower = _Grower(site, parts)
+    outputs = grower.choose_stores(grower.fold())
+    epilogue = grower.follow(outputs)
+    extents, partition = grower.extents, grower.partition()
+    wide = {name: coordinate(name, n) for name, n in {**extents, "k": grower.loop.extent}.items()}
+    loop, results = substitute(
+        (grower.loop, tuple(_result(value, epilogue.pieces[value]) for value in outputs)), wide
+    )
+    loops = (loop,) if partition and partition.axis == "k" else algebra.split_loop(loop)
+
+    used = [load.array for load in find((loops, results), Load)]
+    inputs = tuple(dict.fromkeys([*used, *([partition.array] if partition else [])]))
+
+    def renumber(term: Term) -> Term | None:
+        if not isinstance(term, Load):
+            return None
+        return Load(term.dtype, inputs.index(term.array), rewrite(term.address, renumber), ALWAYS)
+
+    loops, results = rewrite((loops, results), renumber)
+    if partition:
+        partition = dataclasses.replace(partition, array=inputs.index(partition.array))
+    fusion = GemmFusion(
+        tuple(_array(site.values[i]) for i in inputs),
+        b=extents["b"],
+        m=extents["m"],
+        n=extents["n"],
+        loops=loops,
+        results=results,
+        accumulator=grower.accumulator,
+        exact=grower.exact,
+        partition=partition,
+    )
+    lhs, rhs = site.products[0].inputs[:2]
+
+    def readers(value: Value) -> int:
+        return sum(not is_fusible_by_xla(u) and u not in site.products for u in value.users) + 1
+
+    return Growth(
+        algebra.widen_fp8(algebra.regroup_batch(fusion)),
+        parts,
+        inputs,
+        tuple(grower.number[value] for value in outputs),
+        tuple(site.ops.index(op) for op in _absorbed(site, parts, outputs)),
+        tuple((site.ops.index(op), why) for op, why in epilogue.stops.items()),
+        (_array(lhs), Array((len(site.products), *rhs.shape), rhs.dtype)),
+        Array((len(site.products), *site.products[0].output.shape), site.products[0].output.dtype),
+        (readers(lhs), readers(rhs)),
+        tuple(grower.scaled),
+    )

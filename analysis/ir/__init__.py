@@ -1,0 +1,1 @@
+"""The intermediate representation: index maps, guards, kernel values, and a whole fusion."""

@@ -1,0 +1,1 @@
+"""The user's program as a flat graph of operations."""

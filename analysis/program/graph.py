@@ -1,0 +1,267 @@
+"""A jaxpr as one flat list of operations, with calls inlined and each value's users known."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core, source_info_util
+
+from analysis import compat, dtypes
+
+# Source lines are the user's, never this library's.
+for _package in ("analysis", "fusion", "pallas_kernels"):
+    source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[2] / _package))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """An array of the program: an argument, a constant, or the result of `op`."""
+
+    aval: Any
+    shape: tuple[int, ...]
+    op: Op | None = None
+    constant: Any = None
+    users: list[Op] = dataclasses.field(default_factory=list)
+    returned: bool = False
+
+    @staticmethod
+    def of(aval: Any, constant: Any = None) -> Value:
+        return Value(aval, compat.shard_shape(aval), constant=constant)
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.bits(self.dtype) // 8
+
+    @property
+    def scalar(self) -> Any:
+        """The number that a constant scalar holds, or None."""
+        known = isinstance(self.constant, np.ndarray | np.generic | int | float)
+        return self.constant if known and not self.shape else None
+
+    def __str__(self) -> str:
+        return dtypes.spell(self.shape, self.dtype)
+
+
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
+class Op:
+    """One primitive applied to values. `eqn` gives its source line, names and context."""
+
+    primitive: core.Primitive
+    params: Mapping[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    eqn: core.JaxprEqn
+    source: Any
+    effects: bool = False
+    dead: bool = False
+    name: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = self.primitive.name
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def line(self) -> str:
+        return source_info_util.summarize(self.source)
+
+    def connect(self) -> Op:
+        for value in self.inputs:
+            value.users.append(self)
+        for value in self.outputs:
+            value.op = self
+        return self
+
+    def derive(
+        self, primitive: core.Primitive, params: Mapping[str, Any], ins: list[Value], *outs: Value
+    ) -> Op:
+        """Another operation at the same place in the user's program."""
+        return Op(primitive, params, ins, list(outs), self.eqn, self.source).connect()
+
+    def __str__(self) -> str:
+        types = ", ".join(map(str, self.inputs)), ", ".join(map(str, self.outputs))
+        return f"{self.name}({types[0]}) -> {types[1]}"
+
+
+def release(ops: Iterable[Op]) -> None:
+    """Marks as dead those of `ops` that nothing needs, and whatever only they needed."""
+    pending = list(ops)
+    while pending:
+        op = pending.pop()
+        if op.dead or op.effects:
+            continue
+        if not any(v.op is op and (v.users or v.returned) for v in op.outputs):
+            op.dead = True
+            for value in op.inputs:
+                value.users.remove(op)
+                if value.op is not None and not value.users:
+                    pending.append(value.op)
+
+
+def transparent_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """The body of a call that changes nothing about how its equations run."""
+    match eqn.primitive.name:
+        case "jit" if compat.is_plain_jit(eqn):
+            return eqn.params["jaxpr"]
+        case "custom_jvp_call" | "custom_vjp_call" | "closed_call" | "eval_jaxpr":
+            return eqn.params["call_jaxpr"]
+        case "remat2" if not (eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"])):
+            return eqn.params["jaxpr"]
+    return None
+
+
+def _pieces(eqn: core.JaxprEqn) -> Sequence[tuple[int, int]] | None:
+    """The range along `axis` of each result of an operation that cuts an array up."""
+    match eqn.primitive.name:
+        case "split":
+            ends = np.cumsum(eqn.params["sizes"]).tolist()
+            return list(zip([0, *ends], ends, strict=False))
+        case "split_view":
+            return eqn.params["ranges"]
+        case "unstack":
+            return [(i, i + 1) for i in range(len(eqn.outvars))]
+    return None
+
+
+type Inliner = Callable[[core.JaxprEqn], core.Jaxpr | None]
+
+
+class Graph:
+    """The live operations of a jaxpr in order. Splits appear as one slice for each piece."""
+
+    def __init__(self, jaxpr: core.Jaxpr, inline: Inliner = transparent_body) -> None:
+        self.ops: list[Op] = []
+        self._inline = inline
+        self._scalars: dict[Any, Value] = {}
+        self._known: dict[Any, Value] = {}
+        self.inputs = [Value.of(var.aval) for var in jaxpr.invars]
+        self.outputs = self._read(jaxpr, self.inputs, None)
+        for value in self.outputs:
+            value.returned = True
+        self.prune()
+
+    def prune(self) -> None:
+        """Drops dead code."""
+        release(self.ops)
+        self.ops = [op for op in self.ops if not op.dead]
+
+    def trace(self, like: Op, fn: Callable[..., Any], *args: Value) -> list[Value]:
+        """Appends the operations of `fn(*args)`, attributed to the source line of `like`."""
+        self._known.clear()
+        with like.eqn.ctx.manager:
+            jaxpr = compat.trace(fn, [arg.aval for arg in args])
+        return self._read(jaxpr, args, like.source, keep_line=True)
+
+    def replace(self, old: Value, new: Value) -> None:
+        for user in old.users:
+            user.inputs = [new if value is old else value for value in user.inputs]
+        new.users += old.users
+        new.returned |= old.returned
+        if old.returned:
+            self.outputs = [new if value is old else value for value in self.outputs]
+        old.users, old.returned = [], False
+        release([old.op] if old.op else [])
+
+    def _constant(self, aval: Any, number: Any) -> Value:
+        if getattr(aval, "shape", None) != () or isinstance(number, jax.Array):
+            return Value.of(aval, number)
+        key = aval, np.asarray(number).tobytes()
+        return self._scalars.setdefault(key, Value.of(aval, number))
+
+    def _read(
+        self, jaxpr: core.Jaxpr, args: Sequence[Value], caller: Any, keep_line: bool = False
+    ) -> list[Value]:
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        for var, number in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+            env[var] = self._constant(var.aval, number)
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [
+                self._constant(a.aval, a.val) if isinstance(a, core.Literal) else env[a]
+                for a in atoms
+            ]
+
+        for eqn in jaxpr.eqns:
+            source = eqn.source_info
+            if caller is not None:
+                source = source.replace(
+                    name_stack=caller.name_stack + source.name_stack,
+                    traceback=caller.traceback if keep_line else source.traceback,
+                )
+            inputs = read(eqn.invars)
+            if (body := self._inline(eqn)) is not None:
+                # JAX traces its own functions once, so their lines name whoever called them first.
+                outputs = self._read(body, inputs, source, keep_line or compat.is_library(body))
+            else:
+                outputs = self._append(eqn, inputs, source)
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return read(jaxpr.outvars)
+
+    def _append(self, eqn: core.JaxprEqn, inputs: list[Value], source: Any) -> list[Value]:
+        # A cast written twice is one value, so that products are seen to share their operand.
+        is_cast = eqn.primitive is lax.convert_element_type_p
+        key = (inputs[0], eqn.outvars[0].aval) if is_cast else None
+        if key in self._known and not getattr(self._known[key].op, "dead", True):
+            return [self._known[key]]
+        outputs = [Value.of(var.aval) for var in eqn.outvars]
+        op = Op(eqn.primitive, eqn.params, inputs, outputs, eqn, source, bool(eqn.effects))
+        pieces = _pieces(eqn)
+        if pieces is not None and not compat.mesh_axes(inputs[0].aval)[eqn.params["axis"]]:
+            with eqn.ctx.manager:
+                self.ops += _slices(op, pieces)
+        else:
+            self.ops.append(op.connect())
+        if is_cast:
+            self._known[key] = op.output
+        return outputs
+
+
+def _slices(op: Op, pieces: Sequence[tuple[int, int]]) -> Iterator[Op]:
+    (whole,), axis = op.inputs, op.params["axis"]
+    for (start, stop), result in zip(pieces, op.outputs, strict=True):
+        starts, stops = [0] * len(whole.shape), list(whole.aval.shape)
+        starts[axis], stops[axis] = start, stop
+        params = {"start_indices": tuple(starts), "limit_indices": tuple(stops), "strides": None}
+        if op.name == "unstack":
+            piece = Value.of(lax.slice_p.abstract_eval(whole.aval, **params)[0])
+            yield op.derive(lax.slice_p, params, [whole], piece)
+            yield op.derive(lax.squeeze_p, {"dimensions": (axis,)}, [piece], result)
+        else:
+            yield op.derive(lax.slice_p, params, [whole], result)
+
+
+def evaluate(ops: Iterable[Op], known: dict[Value, Any], wanted: Sequence[Value]) -> list[Any]:
+    """Binds `ops` in order on the arrays in `known`, which it extends."""
+
+    def read(values: Sequence[Value]) -> list[Any]:
+        return [known.get(value, value.constant) for value in values]
+
+    for op in ops:
+        names = source_info_util.current_name_stack() + op.source.name_stack
+        with (
+            source_info_util.user_context(op.source.traceback, name_stack=names),
+            op.eqn.ctx.manager,
+        ):
+            results = op.primitive.bind(*read(op.inputs), **op.primitive.get_bind_params(op.params))
+        for value, result in zip(
+            op.outputs, results if op.primitive.multiple_results else [results], strict=True
+        ):
+            known.setdefault(value, result)
+    return read(wanted)

@@ -1,0 +1,1 @@
+"""What each JAX primitive means to a kernel, one table for each kind."""

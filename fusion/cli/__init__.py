@@ -1,0 +1,5 @@
+"""The `gemm-fusion` command."""
+
+from fusion.cli.commands import main
+
+__all__ = ["main"]

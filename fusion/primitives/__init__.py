@@ -1,0 +1,1 @@
+"""The JAX primitives that splits and ragged arrays are built on."""

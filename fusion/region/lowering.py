@@ -1,0 +1,187 @@
+"""Lowers a region: plans it for the platform, and puts kernels in place of the fusions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from analysis import compat
+from analysis.grow.driver import Decision, gemm_fusion_p
+from analysis.program.graph import Op, evaluate
+from analysis.reasons import Refusal
+from analysis.rules import products
+from fusion import targets
+from fusion.options import KernelBuildWarning, NotFusedError, Options
+from fusion.plan.chooser import Choice
+from fusion.plan.planner import collecting_later, make_plan
+from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
+from fusion.region import primitive
+from pallas_kernels import backends
+from pallas_kernels.device import H100
+from pallas_kernels.triton import compat as triton_compat
+from pallas_kernels.triton import launch
+
+_DULL = {
+    *products.NAMES,
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "convert_element_type",
+}
+
+
+def kernel_name(decision: Decision[Choice]) -> str:
+    """A name for profiles, such as `gemm_logistic_mul_4096x2816x1024`."""
+    gemm = decision.growth.fusion
+    words = list(dict.fromkeys(op.name for op in decision.ops if op.name not in _DULL))[:4]
+    sizes = "x".join(str(n) for n in [gemm.b] * (gemm.b > 1) + [gemm.m, gemm.n, gemm.k])
+    return re.sub(
+        r"\W", "_", "_".join(["grouped_gemm" if gemm.partition else "gemm", *words, sizes])
+    )
+
+
+def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array]:
+    """The operations that a kernel replaced. Arrays that it never reads cannot matter."""
+    known = dict(zip(decision.inputs, inputs, strict=True))
+    made = {value for op in decision.ops for value in op.outputs}
+    for value in (v for op in decision.ops for v in op.inputs):
+        if value not in known and value not in made and value.scalar is None:
+            known[value] = ad.zeros_like_aval(value.aval)
+    return evaluate(decision.ops, known, decision.outputs)
+
+
+def _on_each_shard(decision: Decision[Choice], kernel: Any) -> Any:
+    """`kernel` for arrays on an explicit mesh."""
+    avals = [value.aval for value in (*decision.inputs, *decision.outputs)]
+    if (mesh := targets.explicit_mesh(avals)) is None:
+        return kernel
+
+    def local(*shards: jax.Array) -> list[jax.Array]:
+        results = kernel(*shards)
+        return jax.lax.psum(results, decision.summed_axes) if decision.summed_axes else results
+
+    specs, count = [aval.sharding.spec for aval in avals], len(decision.inputs)
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=tuple(specs[:count]),
+        out_specs=specs[count:],
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
+
+
+def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, decision: Decision[Choice]) -> Any:
+    choice, name = decision.choice, kernel_name(decision)
+    options = choice.options
+    failures: tuple[type[Exception], ...] = ()
+    if options.backend == "auto" and not options.strict:
+        failures = (NotImplementedError, ValueError, mlir.ir.MLIRError)
+        failures += (
+            triton_compat.build_errors()
+            if choice.config.backend == "triton" and not options.interpret
+            else ()
+        )
+    try:
+        kernel = backends.build(
+            decision.growth.fusion, choice.config, choice.device, name, options.interpret
+        )
+        return mlir.lower_fun(_on_each_shard(decision, jax.named_call(kernel.__call__, name=name)))(
+            ctx, *args
+        )
+    except failures as error:
+        message = (
+            f"The kernel {name} ({choice.config}) failed to build, so XLA runs it. "
+            f"Please report this: {error}"
+        )
+        warnings.warn(message, KernelBuildWarning, stacklevel=1)
+        return mlir.lower_fun(functools.partial(_reference, decision))(ctx, *args)
+
+
+gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in decision.outputs])
+mlir.register_lowering(gemm_fusion_p, _lower_kernel)
+
+
+def _entered(op: Op, options: Options) -> Op:
+    """A loop, a branch or the like, with each body in a region, lowered in its own context."""
+    params = primitive.enter(op.primitive, op.params, options)
+    return op if params is op.params else dataclasses.replace(op, params=params)
+
+
+def _target(
+    ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, is_cuda: bool
+) -> targets.Target:
+    device = targets.present() or H100
+    if not is_cuda and not options.interpret:
+        platform = (ctx.platforms or ctx.module_context.platforms)[0]
+        if options.backend != "auto":
+            raise RuntimeError(
+                f"backend={options.backend!r} needs an NVIDIA GPU, but this program is compiled "
+                f"for {platform}. Pass interpret=True to run the kernels on a CPU, or use "
+                'backend="auto".'
+            )
+        return targets.Target(
+            device, Refusal(f"there are no kernels for {platform}", "pass interpret=True")
+        )
+    if options.backend == "triton" and not options.interpret and not launch.available():
+        raise ImportError(
+            'backend="triton" needs Triton. Run `pip install jax-triton`, or use backend="auto".'
+        )
+    if options.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
+        return targets.Target(device, targets.EXPORTED)
+    avals = [var.aval for var in (*jaxpr.invars, *jaxpr.outvars)]
+    if targets.is_per_device(ctx.module_context.axis_context) or targets.is_explicit(avals):
+        return targets.Target(device)
+    return targets.Target(device, targets.AUTOMATIC_MESH)
+
+
+@collecting_later()
+def _lower_region(
+    is_cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    call_jaxpr: core.Jaxpr,
+    options: Options,
+) -> Any:
+    target = _target(ctx, call_jaxpr, options, is_cuda)
+    # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole
+    # module, equal layers share a kernel even if each is in a loop or a checkpoint of its own.
+    decisions = ctx.module_context.cached_primitive_lowerings.setdefault((options, target), {})
+    plan = make_plan(call_jaxpr, options, target, decisions)
+    if options.strict and plan.declined:
+        raise NotFusedError(
+            "\n  ".join(
+                ["With strict=True, these products were left to XLA:", *map(str, plan.declined)]
+            )
+        )
+    graph = plan.graph
+    ops = [_entered(op, options) for op in graph.ops]
+    if not plan.fused and all(new is old for new, old in zip(ops, graph.ops, strict=True)):
+        return mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))(ctx, *args)
+
+    def run(*arrays: Any) -> Sequence[Any]:
+        return evaluate(ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
+
+    return mlir.lower_fun(run)(ctx, *args)
+
+
+def _lower_grouped(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    """A grouped product gets a kernel outside `fuse` too."""
+    jaxpr = compat.trace(functools.partial(grouped_dot_p.bind, **params), ctx.avals_in)
+    if make_plan(jaxpr, Options(), _target(ctx, jaxpr, Options(), is_cuda=True)).fused:
+        return _lower_region(True, ctx, *args, call_jaxpr=jaxpr, options=Options())
+    return mlir.lower_fun(grouped_dot_reference, multiple_results=False)(ctx, *args, **params)
+
+
+mlir.register_lowering(primitive.region_p, functools.partial(_lower_region, False))
+mlir.register_lowering(primitive.region_p, functools.partial(_lower_region, True), platform="cuda")
+mlir.register_lowering(grouped_dot_p, _lower_grouped, platform="cuda")

@@ -1,0 +1,1 @@
+"""From a call on Python values to a jaxpr on arrays, and back."""

@@ -1,1 +1,0 @@
-"""HTML for notebooks and browsers."""

@@ -1,0 +1,1 @@
+"""The parts of the cost model that both back ends share."""

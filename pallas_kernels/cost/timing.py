@@ -1,0 +1,133 @@
+"""The parts of the cost model that do not depend on the back end."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from analysis.ir.gemm import GemmFusion
+from pallas_kernels.config import Config
+from pallas_kernels.device import Device
+from pallas_kernels.tiling.outputs import linear_part
+from pallas_kernels.tiling.schedule import ceil_div
+
+_FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
+_MERGING = 1.5
+LAUNCH = 1.8e-6  # The least that any kernel takes.
+
+
+def power_above(n: float) -> int:
+    return 1 << max(int(n) - 1, 0).bit_length()
+
+
+def overlapped(*times: float) -> float:
+    """The time of activities that overlap, but not perfectly when they are about as long."""
+    return math.hypot(*[time**3 for time in times]) ** (1 / 3)
+
+
+def xla_pass(size: float, device: Device) -> float:
+    """An XLA kernel that moves `size` bytes."""
+    return LAUNCH + size / (0.92 * device.bandwidth)
+
+
+def typical_extents(fusion: GemmFusion) -> tuple[int, int]:
+    """m and n, of an average component if one of them is ragged."""
+    cut = {fusion.partition.axis: fusion.partition.groups} if fusion.partition else {}
+    return ceil_div(fusion.m, cut.get("m", 1)), ceil_div(fusion.n, cut.get("n", 1))
+
+
+def tiles(fusion: GemmFusion, config: Config, paired: str = "") -> int:
+    """How many tiles there are likely to be."""
+    count, partition = fusion.b * config.split_k, fusion.partition
+    for axis, extent, block in (("m", fusion.m, config.block_m), ("n", fusion.n, config.block_n)):
+        pair = 2 if axis == paired else 1
+        along = ceil_div(extent, block * pair)
+        if partition and partition.axis == axis:
+            along = min(max(along + partition.groups // 2, partition.groups), extent)
+        count *= along * pair
+    return count * (partition.groups if partition and partition.axis == "k" else 1)
+
+
+def steps(fusion: GemmFusion, config: Config) -> float:
+    """Steps of the k loops for one tile."""
+    count = sum(ceil_div(loop.extent, config.block_k) for loop in fusion.loops)
+    if fusion.partition and fusion.partition.axis == "k":
+        return count / fusion.partition.groups + 0.5
+    return ceil_div(count, config.split_k) * fusion.r
+
+
+def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
+    """Ways to share k: not at all, and so as to fill `slots` blocks once or twice."""
+    yield 1
+    count, most = tiles(fusion, config), int(steps(fusion, config)) // 4
+    if count < 2 * slots and most > 1 and not fusion.partition and _is_linear(fusion):
+        yield from {min(n * slots // count, most, 32) for n in (1, 2, 3, 4)} - {0, 1}
+
+
+def band(fusion: GemmFusion, config: Config) -> int:
+    """Tiles along m to take together.
+
+    It is one if the right operand stays in L2 anyway, or if a wave of blocks is many tiles high.
+    """
+    ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
+    extent, block = (fusion.m, config.block_m) if ragged_n else (fusion.n, config.block_n)
+    size = extent * fusion.products * steps(fusion, config) * config.block_k
+    narrow = 16 if fusion.partition else 8  # A band that spans components shares no weights.
+    return 1 if size <= 6 << 20 or extent <= narrow * block else 2048 // config.block_m
+
+
+@functools.lru_cache(maxsize=64)
+def _is_linear(fusion: GemmFusion) -> bool:
+    return linear_part(fusion) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def result_bytes(fusion: GemmFusion) -> int:
+    """What the epilogue reads and writes."""
+    return fusion.bytes_read(fusion.results) + sum(result.array.nbytes for result in fusion.results)
+
+
+@functools.lru_cache(maxsize=64)
+def least_bytes(fusion: GemmFusion) -> int:
+    """The traffic to memory if nothing is read twice."""
+    read = fusion.bytes_read((fusion.loops, fusion.results))
+    return read + sum(result.array.nbytes for result in fusion.results)
+
+
+@functools.lru_cache(maxsize=64)
+def rewritten_bytes(fusion: GemmFusion) -> float:
+    """Extra traffic for results whose rows start inside sectors, which memory must then merge."""
+    arrays = (result.array for result in fusion.results if result.array.shape)
+    rows = ((array.nbytes, array.shape[-1] * array.dtype.itemsize) for array in arrays)
+    return _MERGING * sum(size for size, row in rows if row % 16 and row > 512)
+
+
+def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
+    """The partial sums or reductions that a kernel leaves for XLA to finish."""
+    if config.split_k > 1:
+        return 4.0 * config.split_k * fusion.results[0].array.size
+    reduced = sum(result.reduction is not None for result in fusion.results)
+    return reduced and 4.0 * reduced * tiles(fusion, config) * config.block_m * (fusion.r == 1)
+
+
+def helpers(fusion: GemmFusion, config: Config, device: Device) -> float:
+    """The seconds of XLA's kernels around a kernel: for its table, and to finish its results."""
+    partial = _partial_bytes(fusion, config)
+    launches = 2 * bool(fusion.partition) + any(r.reduction == "exp_sum" for r in fusion.results)
+    return launches * LAUNCH + (xla_pass(partial, device) if partial else 0)
+
+
+def finish(
+    fusion: GemmFusion,
+    config: Config,
+    device: Device,
+    cycles: float,
+    start: float,
+    bandwidth: float,
+) -> float:
+    """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
+    compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
+    moved = least_bytes(fusion) + rewritten_bytes(fusion) + _partial_bytes(fusion, config)
+    memory = moved / (bandwidth * device.bandwidth)
+    return start + overlapped(compute, memory) + helpers(fusion, config, device)

@@ -1,0 +1,1 @@
+"""The Hopper configs worth trying, and the time of each."""

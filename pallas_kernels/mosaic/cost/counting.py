@@ -1,0 +1,124 @@
+"""Counts the `Work` of a Hopper kernel from its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from analysis import dtypes
+from analysis.dtypes import DType
+from analysis.ir.gemm import GemmFusion
+from analysis.ir.guard import ALWAYS
+from analysis.ir.index import ZERO, Read, substitute
+from analysis.ir.nodes import Load
+from analysis.ir.terms import find
+from pallas_kernels.cost.work import Side, Work, instructions
+from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Plan, Route
+from pallas_kernels.mosaic.plan.tiles import Tile, contiguous
+from pallas_kernels.mosaic.plan.traffic import LINE
+from pallas_kernels.tiling.outputs import Reduce, Store
+from pallas_kernels.tiling.tiler import lanes_of
+
+_GATHER = 20  # Instructions' worth of time for an element of an operand from global memory.
+_LOOKUP = 5  # For one from a table so small that a warp reads it in one access.
+
+
+def _widening(dtype: DType) -> float:
+    """Instructions for an element of a `Fragment`, beyond the one that every node counts as."""
+    return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
+
+
+def _straddles(tile: Tile) -> float:
+    """How badly a tile's rows cross lines of the cache: 1 if even its 32-byte sectors."""
+    if tile.layout.rows == 1:
+        return 0
+    alignment = substitute(tile.address, {"column": ZERO}).alignment * tile.itemsize
+    return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else 0.4
+
+
+def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]:
+    """For each element of a tile: instructions, accesses not in whole lines, and loads."""
+    values = [store.value for store in stores]
+    count, columns = instructions(values), plan.config.block_n
+    loads = [x for x in find(values, Load) if len(lanes_of(x)) > 1 and x not in plan.brought]
+    # A thread reads two adjacent elements at once, and four threads then a whole sector of f32.
+    scattered = sum(
+        1 / (load.dtype.itemsize + 1)
+        if contiguous(load.address, load.guard, "j", columns, 2)
+        else 0.5
+        for load in loads
+        if load not in plan.traffic.line_loads
+    )
+    for store in stores:
+        lanes = lanes_of(store.address)
+        if len(lanes) > 1:
+            count += 1.5
+            aligned = contiguous(store.address, store.guard, "j", columns, 4)
+            scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
+        elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
+            scattered += 0.6  # Rows are spread over threads, which must exchange them.
+    return count, scattered, len(loads)
+
+
+def _reading(load: Load, fusion: GemmFusion) -> float:
+    """Instructions' worth of time for an element of a prologue's load."""
+    if load.array < 0:
+        return 1.5
+    is_table = fusion.inputs[load.array].nbytes <= LINE and find(load.address, Read)
+    return _LOOKUP if is_table else _GATHER
+
+
+def _prologue(operands: set[Operand], tiles: Sequence[Tile], fusion: GemmFusion) -> float:
+    """Instructions for each element of `operands`."""
+    nodes = [operand.node for operand in operands]
+    loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
+    reads = sum(_reading(load, fusion) for load in loads)
+    reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, Fragment))
+    handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
+    return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
+
+
+def _side(plan: Plan, lane: str, block: int) -> Side:
+    size = count = straddles = copied = strip = 0.0
+    for stretch in plan.stretches:
+        share = stretch.k.loop.extent / plan.fusion.k
+        own = [tile for tile in stretch.tiles if lane in tile.lanes]
+        for tile in own:
+            each = share * tile.layout.rows * tile.layout.width / (block * plan.config.block_k)
+            size, copied = size + each, copied + each * (tile.box is None)
+        straddles += share * max(map(_straddles, own), default=0)
+        strip = max([strip, *(t.layout.width / block for t in own if t.lanes[0] == "lane")])
+        operands = {product.a if lane == "i" else product.b for product in stretch.products}
+        count += share * _prologue(operands, stretch.tiles, plan.fusion)
+    return Side(size, count, straddles, size and copied / size, strip)
+
+
+def work(plan: Plan) -> Work:
+    stores = plan.outputs.stores
+    # Of the branches that hold pieces of the product, a tile usually takes one.
+    branches = plan.outputs.branches
+    shares = [1 if guard is ALWAYS else 1 / len(branches.keys() - {ALWAYS}) for guard in branches]
+    costs = [_epilogue(plan, branch) for branch in branches.values()]
+    epilogue, scattered, loads = (
+        sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in range(3)
+    )
+    epilogue += instructions(plan.outputs.summed)
+    tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
+    chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
+    passes = sum(product.count for product in plan.stretches[0].products) / plan.fusion.products
+    crowded = bool(find(stores, Reduce)) and any(
+        len(lanes_of(store.address)) > 1 for store in stores
+    )
+    serial = any(x.route is Route.STAGED for stretch in plan.stretches for x in stretch.operands)
+    return Work(
+        _side(plan, "i", plan.config.block_m),
+        _side(plan, "j", plan.config.block_n),
+        epilogue,
+        plan.copies,
+        serial or plan.promotes,
+        chases,
+        scattered,
+        passes,
+        crowded,
+        loads,
+        sum(load.dtype.itemsize for load in plan.brought),
+    )

@@ -1,0 +1,1 @@
+"""One thread's instruction set, emitted for a GPU or simulated on a CPU."""

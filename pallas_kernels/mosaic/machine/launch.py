@@ -1,0 +1,104 @@
+"""Runs a program for the `Machine` from JAX: as a Pallas kernel, or in the simulator."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from analysis import dtypes
+from analysis.ir.gemm import Array
+from pallas_kernels.mosaic.machine import simulator
+from pallas_kernels.mosaic.machine.instructions import Machine
+from pallas_kernels.scalar import formats, host
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A grid of `clusters`, each of `blocks` by `warpgroups`, whose threads run `program`.
+
+    The program's memories are the arguments, then TMA's `views`, then the `outputs`. A view is the
+    number of an argument, and the length of its rows. Launches with one `identity` have the same
+    program, and are lowered and compiled once, whatever the shapes of their arrays.
+    """
+
+    name: str
+    identity: Hashable
+    program: Callable[[Machine], None] = dataclasses.field(compare=False)
+    outputs: Sequence[Array] = dataclasses.field(compare=False)
+    clusters: int
+    blocks: int = 1
+    warpgroups: int = 1
+    shared_memory: int = 0
+    views: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((array.size,), array.dtype) for array in self.outputs]
+
+    def __call__(self, arguments: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
+        if interpret:
+            flat = jax.pure_callback(self.simulate, self.types, *arguments)
+        else:
+            flat = _launch_p.bind(*(formats.packed(x).reshape(-1) for x in arguments), launch=self)
+        return [x.reshape(array.shape) for x, array in zip(flat, self.outputs, strict=True)]
+
+    def simulate(self, *arguments: Any) -> list[np.ndarray]:
+        outputs = host.allocate(self.types)
+        inputs = [host.Buffer(np.asarray(argument)) for argument in arguments]
+        views = [host.Buffer(inputs[array].flat.reshape(-1, row)) for array, row in self.views]
+        shape, buffers = (self.blocks, self.warpgroups), [*inputs, *views, *outputs]
+        simulator.run(self.program, self.clusters, shape, self.shared_memory, buffers)
+        return host.collect(outputs)
+
+    def on_gpu(self, *flat: jax.Array) -> Any:
+        from jax.experimental.pallas import mosaic_gpu as plgpu  # Importing it takes a second.
+
+        from pallas_kernels.mosaic.machine import compat
+        from pallas_kernels.mosaic.machine.gpu import Gpu
+
+        views = [_as_integers(flat[array]).reshape(-1, row) for array, row in self.views]
+
+        def body(*refs: Any) -> None:
+            kinds = [compat.read_only_ref()] * (len(flat) + len(views))
+
+            @plgpu.inline_mgpu(arg_types=(*kinds, *[plgpu.RefType()] * (len(refs) - len(kinds))))
+            def emit(context: Any, *memrefs: Any) -> None:
+                self.program(Gpu(context, memrefs[:-1], memrefs[-1], self.blocks))
+
+            emit(*refs)
+
+        return plgpu.kernel(
+            body,
+            out_type=self.types,
+            scratch_types=[plgpu.SMEM((self.shared_memory + 1024,), jnp.uint8)],
+            grid=(self.clusters,),
+            grid_names=("cluster",),
+            cluster=(2,) * (self.blocks - 1),
+            cluster_names=("peer",) * (self.blocks - 1),
+            num_threads=self.warpgroups,
+            thread_name="warpgroup",
+            kernel_name=self.name,
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        )(*flat, *views)
+
+
+def _as_integers(x: jax.Array) -> jax.Array:
+    """TMA only moves bytes, and knows few types."""
+    kind = np.dtype(f"u{x.dtype.itemsize}")
+    return x.astype(kind) if x.dtype == dtypes.BOOL else jax.lax.bitcast_convert_type(x, kind)
+
+
+# JAX lowers a primitive once for equal parameters, and Mosaic compiles equal modules once.
+_launch_p = Primitive("mosaic_launch")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(
+    lambda *_, launch: [jax.core.ShapedArray(out.shape, out.dtype) for out in launch.types]
+)
+mlir.register_lowering(_launch_p, mlir.lower_fun(lambda *flat, launch: launch.on_gpu(*flat)))

@@ -1,0 +1,293 @@
+"""The machine's instructions on NumPy arrays, whose last axis is the threads of a warpgroup."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from analysis.dtypes import F32, I8, I32, U8, U32, DType
+from pallas_kernels.mosaic.machine.cluster import Barrier, Cluster
+from pallas_kernels.mosaic.machine.instructions import (
+    WARPGROUP,
+    Machine,
+    Matrix,
+    Memory,
+    Operand,
+    Reg,
+    Static,
+)
+from pallas_kernels.mosaic.machine.semantics import OPS
+from pallas_kernels.scalar import host
+
+_THREAD = np.arange(WARPGROUP)
+_LANE = _THREAD % 32
+
+
+def _swizzled(address: np.ndarray, swizzle: int) -> np.ndarray:
+    return address ^ (address >> 7 & swizzle // 16 - 1) << 4
+
+
+@functools.cache
+def _fragment(groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each register of a fragment of `8 * groups` columns."""
+    group, half, element, thread = np.indices((groups, 2, 2, WARPGROUP))
+    return thread // 32 * 16 + thread % 32 // 4 + 8 * half, 8 * group + thread % 4 * 2 + element
+
+
+@functools.lru_cache(maxsize=1024)
+def _matrix_bytes(
+    start: int, swizzle: int, transposed: bool, leading: int, rows: int
+) -> np.ndarray:
+    """The addresses of the 32 bytes of k in each row of an operand of wgmma."""
+    row, byte = np.indices((rows, 32))
+    if not transposed:
+        return _swizzled(start + row * swizzle + byte, swizzle)
+    along = 2 * row + byte % 2
+    return _swizzled(
+        start + along // swizzle * leading + byte // 2 * swizzle + along % swizzle, swizzle
+    )
+
+
+class Simulator(Machine):
+    """Warpgroup number `thread` of `cluster`, which is number `number` of the grid."""
+
+    def __init__(
+        self, cluster: Cluster, number: int, thread: int, buffers: Sequence[host.Buffer]
+    ) -> None:
+        self._cluster, self._id, self._buffers = cluster, thread, buffers
+        self._peer, warpgroup = divmod(thread, cluster.warpgroups)
+        self._block = cluster.blocks[self._peer]
+        self._clock = np.eye(cluster.threads, dtype=np.int64)[thread]
+        self._groups: list[list[np.ndarray]] = [[]]  # What running products read; the last is open.
+        self.thread = self.constant(_THREAD)
+        self.warpgroup = self.constant(warpgroup)
+        self.cluster = self.constant(number)
+        self.peer = self.constant(self._peer)
+        self.shared = self.constant(0)
+
+    def _array(self, value: Operand) -> np.ndarray:
+        if isinstance(value, Reg):
+            return value.whole
+        array = np.array(value, ndmin=4)
+        return array if array.dtype == bool else array.astype(U32)
+
+    def _index(self, at: Reg) -> np.ndarray:
+        return at.data.view(I32).astype(np.int64) + at.offset
+
+    def _uniform(self, value: Reg) -> int:
+        (number,) = np.unique(self._index(value))
+        return int(number)
+
+    def constant(self, value: Static | bool) -> Reg:
+        return Reg(self, self._array(value))
+
+    def op(self, name: str, *args: Operand) -> Reg:
+        return Reg(self, OPS[name](*map(self._array, args)))
+
+    def loop(
+        self, count: Reg, carry: Sequence[Reg], body: Callable[[Reg, list[Reg]], Sequence[Reg]]
+    ) -> list[Reg]:
+        for step in range(self._uniform(count)):
+            carry = body(self.constant(step), list(carry))
+        return list(carry)
+
+    def when(self, condition: Reg, body: Callable[[], None]) -> None:
+        if condition.data.any():
+            body()
+
+    def _shared(
+        self, addresses: np.ndarray, values: np.ndarray | None = None, peer: int = -1
+    ) -> np.ndarray:
+        block = self._block if peer < 0 else self._cluster.blocks[peer]
+        block.access(addresses, self._id, self._clock, write=values is not None)
+        if values is not None:
+            block.memory[addresses] = values
+        return block.memory[addresses]
+
+    def _places(
+        self, memory: Memory | None, at: Reg, size: int, mask: Reg | None
+    ) -> tuple[Any, Any]:
+        """The elements that an access covers, along a new last axis, and its mask."""
+        count = size // (memory.itemsize if memory else 1)
+        start, wanted = np.broadcast_arrays(self._index(at), True if mask is None else mask.data)
+        if np.any(start[wanted] % count):
+            raise IndexError(f"a kernel made a misaligned access of {size} bytes")
+        return start[..., None] + np.arange(count), wanted[..., None]
+
+    def load(
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        mask: Reg | None = None,
+        early: bool = False,
+    ) -> list[Reg]:
+        places, wanted = self._places(memory, at, size, mask)
+        data = self._buffers[memory.number].read(places, wanted) if memory else self._shared(places)
+        words = np.ascontiguousarray(data).view(f"u{min(size, 4)}").astype(U32)
+        return [Reg(self, words[..., i]) for i in range(words.shape[-1])]
+
+    def store(
+        self,
+        memory: Memory | None,
+        at: Reg,
+        size: int,
+        words: Sequence[Reg],
+        mask: Reg | None = None,
+    ) -> None:
+        places, wanted = self._places(memory, at, size, mask)
+        data = np.stack(np.broadcast_arrays(*(word.whole for word in words)), -1)
+        data = np.ascontiguousarray(data.astype(f"u{min(size, 4)}"))
+        if memory:
+            buffer = self._buffers[memory.number]
+            buffer.write(places, data.view(buffer.flat.dtype), wanted)
+        else:
+            places, data, wanted = np.broadcast_arrays(places, data.view(U8), wanted)
+            self._shared(places[wanted], data[wanted])
+
+    def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
+        self.load(memory, at, memory.itemsize, mask)
+
+    def _matrix_places(self, at: Reg, transposed: bool) -> list[np.ndarray]:
+        """For each of four matrices, the addresses of each thread's four bytes."""
+        rows = np.broadcast_to(self._index(at), (*at.shape, WARPGROUP))
+        if np.any(rows % 16):
+            raise IndexError("a kernel gave ldmatrix or stmatrix a misaligned row")
+        byte = np.arange(4)
+        across, along = _LANE[:, None] // 4, _LANE[:, None] % 4 * 2 + byte // 2
+        row, column = (along, across) if transposed else (across, along)
+        first = (_THREAD - _LANE)[:, None]
+        return [rows[..., first + 8 * i + row] + 2 * column + byte % 2 for i in range(4)]
+
+    def load_matrices(self, at: Reg, transposed: bool) -> list[Reg]:
+        data = (self._shared(places) for places in self._matrix_places(at, transposed))
+        return [Reg(self, np.ascontiguousarray(x).view(U32)[..., 0]) for x in data]
+
+    def store_matrices(self, at: Reg, words: Sequence[Reg]) -> None:
+        for places, word in zip(self._matrix_places(at, False), words, strict=True):
+            data = np.ascontiguousarray(np.broadcast_to(word.whole, places.shape[:-1])[..., None])
+            self._shared(places, data.view(U8))
+
+    def shuffle(self, value: Reg, distance: int) -> Reg:
+        return Reg(
+            self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance]
+        )
+
+    def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
+        self.store(None, to, 16, self.load(memory, at, 16, mask))
+
+    def fetch(
+        self,
+        to: Reg,
+        view: int,
+        corner: tuple[Reg, Reg],
+        shape: tuple[int, int],
+        barrier: Reg,
+        both: bool,
+    ) -> None:
+        source = self._buffers[view]
+        (height, width), size = source.array.shape, source.flat.itemsize
+        top, left, start = *map(self._uniform, corner), self._uniform(to)
+        rows = np.arange(shape[0]).reshape(1 + both, -1)[self._peer if both else 0, :, None]
+        if left * size % 16 or width * size % 16 or (start + rows[0, 0] * shape[1] * size) % 128:
+            raise IndexError("a kernel gave TMA a misaligned box")
+        row, column = top + rows, left + np.arange(shape[1])
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        data = source.read(row * width + column, inside).view(U8)
+        places = _swizzled(
+            start + rows * data.shape[1] + np.arange(data.shape[1]),
+            data.shape[1] if shape[0] > 1 else 16,
+        )
+        for peer in range(2) if both else [self._peer]:
+            self._shared(places, data, peer)
+            self._cluster.blocks[peer].barriers[self._uniform(barrier)].signal(
+                self._clock, 0, -data.size
+            )
+        self._clock[self._id] += 1
+
+    def make_barriers(self, arrivals: Sequence[tuple[Reg, int]]) -> None:
+        start = np.zeros_like(self._clock)
+        for block in self._cluster.blocks:
+            for barriers, count in arrivals:
+                for address in self._index(barriers).flat:
+                    block.barriers.setdefault(int(address), Barrier(count, count, start, start))
+
+    def _signal(self, blocks: Sequence[Any], barrier: Reg, arrivals: int, size: int = 0) -> None:
+        for block in blocks:
+            for address in self._index(barrier).flat:
+                block.barriers[int(address)].signal(self._clock, arrivals, size)
+        self._clock[self._id] += 1
+
+    def expect(self, barrier: Reg, size: int) -> None:
+        self._signal([self._block], barrier, 1, size)
+
+    def arrive_after_copies(self, barrier: Reg) -> None:
+        self._signal([self._block], barrier, WARPGROUP)
+
+    def arrive(self, barrier: Reg, condition: Reg | None = None) -> None:
+        if condition is None or condition.data.all():
+            self._signal(self._cluster.blocks, barrier, WARPGROUP // 32)
+
+    def wait(self, barrier: Reg, parity: Reg) -> None:
+        state, current = self._block.barriers[self._uniform(barrier)], self._uniform(parity)
+        self._cluster.wait_until(self._id, lambda: state.phase % 2 != current)
+        self._clock = np.maximum(self._clock, state.released)
+
+    def synchronise(self, scope: str) -> None:
+        """The threads of a simulated warpgroup are always in step."""
+
+    def keep_registers(self, count: int) -> None:
+        """A simulated thread has as many registers as it likes."""
+
+    def begin_products(self, registers: Sequence[Reg]) -> list[Reg]:
+        return list(registers)
+
+    def _matrix(self, matrix: Matrix, rows: int, dtype: DType) -> np.ndarray:
+        start = self._uniform(matrix.address)
+        places = _matrix_bytes(start, matrix.swizzle, matrix.transposed, matrix.leading, rows)
+        self._groups[-1].append(places[:, ::2])
+        return self._block.memory[places].view(dtype)
+
+    def multiply(
+        self, total: Reg, a: Reg | Matrix, b: Matrix, types: tuple[DType, DType], add: bool
+    ) -> Reg:
+        groups, kind = total.shape[0], I32 if types[0] == I8 else F32
+        if isinstance(a, Matrix):
+            left = self._matrix(a, 64, types[0])
+        else:
+            words = np.empty((64, 8), U32)
+            row, column = (x[:, :, :1] for x in _fragment(2))
+            words[row, column // 2] = a.whole
+            left = words.view(types[0])
+        result = host.product(left, self._matrix(b, 8 * groups, types[1]).T)[_fragment(groups)]
+        return Reg(self, (total.whole.view(kind) + result if add else result).view(U32))
+
+    def commit_products(self) -> None:
+        self._groups.append([])
+
+    def await_products(self, pending: int, totals: Sequence[Reg] = ()) -> list[Reg]:
+        # A product reads its operands until it is awaited.
+        while len(self._groups) > pending + 1:
+            read = np.concatenate([places.ravel() for places in self._groups.pop(0)])
+            self._block.access(read, self._id, self._clock, write=False)
+        return list(totals)
+
+
+def run(
+    program: Callable[[Machine], None],
+    clusters: int,
+    shape: tuple[int, int],
+    shared_memory: int,
+    buffers: Sequence[host.Buffer],
+) -> None:
+    """Runs a grid of `clusters` one after another, each of `shape` blocks by warpgroups."""
+
+    def run_cluster(number: int) -> None:
+        cluster = Cluster(*shape, shared_memory)
+        cluster.run(lambda thread: program(Simulator(cluster, number, thread, buffers=buffers)))
+
+    for number in range(clusters):
+        run_cluster(number)

@@ -1,0 +1,1 @@
+"""How each tile travels: through TMA, shared memory and registers."""

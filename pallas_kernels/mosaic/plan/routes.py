@@ -1,0 +1,316 @@
+"""Decides, for a fusion and a config, how each operand reaches the tensor cores.
+
+- DIRECT: wgmma reads the operand's tile as it was loaded.
+- REGISTERS: a 16-bit left operand is computed in registers, from tiles and from global memory.
+- STAGED: any other is computed likewise and written to shared memory. It is general, and slow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Mapping
+
+from analysis import dtypes
+from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
+from analysis.ir.gemm import GemmFusion, Loop
+from analysis.ir.guard import ALWAYS
+from analysis.ir.index import coordinate
+from analysis.ir.nodes import Apply, Load, Node, convert, select, unwidened
+from analysis.ir.terms import Term, find, walk
+from analysis.reasons import Refusal
+from pallas_kernels.config import MosaicConfig
+from pallas_kernels.device import Device
+from pallas_kernels.mosaic.machine.instructions import WARPGROUP
+from pallas_kernels.mosaic.plan.tiles import Layout, Tile, find_tile
+from pallas_kernels.mosaic.plan.traffic import STAGING, Traffic
+from pallas_kernels.scalar import formats
+from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.outputs import Outputs
+from pallas_kernels.tiling.schedule import Schedule, ceil_div
+from pallas_kernels.tiling.tiler import KLoop, running_sums
+
+# For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
+# and Mosaic does not count its own: a kernel that leaves it no room compiles, and fails to launch.
+_RESERVED = 3072
+_MAX_ACCUMULATOR_REGISTERS = 192
+
+
+class Route(enum.Enum):
+    DIRECT = enum.auto()
+    REGISTERS = enum.auto()
+    STAGED = enum.auto()
+
+
+class Fragment(Node):
+    """The left operand's tile number `tile`, read with matrix loads and widened to 16 bits."""
+
+    tile: int
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset({"i", "lane", "stage"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Attributes:
+    node: how to compute it, unless it is direct. A `Load` of array `~t` reads tile `t`.
+    layout: where wgmma finds it: in the stage if direct, in the warpgroup's scratch if staged.
+    """
+
+    route: Route
+    dtype: DType
+    node: Node | None = None
+    layout: Layout | None = None
+    transposed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Adds `a @ b` to `count` accumulators from `first`, whose right operands lie side by side."""
+
+    a: Operand
+    b: Operand
+    first: int
+    count: int = 1
+
+
+def _terms(loop: Loop, full_f32: bool) -> list[tuple[int, Node, Node]]:
+    """The products of a loop. f32 times bf16 is two bf16 products, more exact than one of TF32."""
+    pairs = list(enumerate(zip(loop.lhs, loop.rhs, strict=True)))
+    narrow = all(dtypes.holds(BF16, unwidened(b).dtype) for b in loop.rhs)
+    if loop.lhs[0].dtype != F32 or full_f32 or not narrow:
+        return [(number, a, b) for number, (a, b) in pairs]
+    products = []
+    for number, (a, b) in pairs:
+        # Just under `a` in size, so that both parts have its sign and an infinity in either operand
+        # meets no zero and no opposite.
+        bits = (a.apply("reinterpret", dtype=U32) - 1) & 0xFFFF0000
+        high = select(a.compare("eq", 0), a, bits.apply("reinterpret", dtype=F32))
+        products += [
+            (number, convert(x, BF16), convert(unwidened(b), BF16)) for x in (high, a - high)
+        ]
+    return products
+
+
+class Stretch:
+    """One k loop of the kernel: its tiles, and the products of each step."""
+
+    def __init__(self, plan: Plan, loop: Loop) -> None:
+        self._plan, config = plan, plan.config
+        self.k = KLoop(plan.schedule, loop)
+        self.tiles: list[Tile] = []
+        self.zeroed: set[int] = set()  # Tiles that must hold zeros past the end of k.
+        self.scratch = 0
+        self._found: dict[tuple[Load, str], int | None] = {}
+        self._extents = {"i": config.block_m, "j": config.block_n, "lane": config.block_k}
+        self._operand = functools.cache(self._route)
+        terms = _terms(loop, plan.full_f32)
+        lefts = [self._operand(a, "i") for _, a, _ in terms]
+        self.products: list[Product] = []
+        for a, (number, _, node) in zip(lefts, terms, strict=True):
+            b = self._operand(node, "j")
+            if self.products and self._continues(last := self.products[-1], a, b, number):
+                self.products[-1] = dataclasses.replace(last, count=last.count + 1)
+            else:
+                self.products.append(Product(a, b, number))
+
+    @property
+    def operands(self) -> list[Operand]:
+        return list(dict.fromkeys(x for product in self.products for x in (product.a, product.b)))
+
+    @property
+    def size(self) -> int:
+        return self.tiles[-1].layout.end if self.tiles else 0
+
+    def _continues(self, last: Product, a: Operand, b: Operand, number: int) -> bool:
+        """Whether one wider wgmma can do both products."""
+        first, layout = last.b.layout, b.layout
+        if a != last.a or {b.route, last.b.route} != {Route.DIRECT} or not first or not layout:
+            return False
+        return (
+            number == last.first + last.count
+            and b.transposed == last.b.transposed
+            and (b.transposed or layout.width == layout.swizzle)
+            and layout.offset == first.offset + last.count * first.rows * first.width
+            and (last.count + 1) * self._extents["j"] <= 256
+        )
+
+    def _tile(self, load: Load, lane: str) -> int | None:
+        if (load, lane) not in self._found:
+            extents = {name: self._extents[name] for name in (lane, "lane")}
+            tile = find_tile(load, self.k, extents, self.size, self._plan.lengths)
+            self._found[load, lane] = len(self.tiles) if tile else None
+            self.tiles += [tile] if tile else []
+        return self._found[load, lane]
+
+    def _route(self, node: Node, lane: str) -> Operand:
+        dtype, plan = node.dtype, self._plan
+        if (
+            isinstance(node, Load)
+            and dtype != F32
+            and (number := self._tile(node, lane)) is not None
+        ):
+            tile = self.tiles[number]
+            transposed = tile.lanes[0] == "lane"
+            tail = self.k.valid["k"]
+            by_guard = tile.by_threads and set(tail.conditions) <= set(
+                self.k(node).guard.conditions
+            )
+            zero_tail = by_guard or (tile.box is not None and tile.box.zero_tail)
+            if tile.is_plain and zero_tail and (dtype.itemsize == 2 or not transposed):
+                self.zeroed.add(number)
+                return Operand(Route.DIRECT, dtype, layout=tile.layout, transposed=transposed)
+        in_registers = lane == "i" and dtype in (BF16, F16)
+        tiled = self._reading_tiles(node, lane, dtype if in_registers else None)
+        lowered = Numerics(tiled).paired(tiled, frozenset({lane, "lane"}))
+        if dtype == F32 and not plan.full_f32:
+            lowered = formats.tf32(lowered)
+        if self.k.valid["k"] is not ALWAYS:
+            lowered = self.k.zero_tail(lowered)
+        if in_registers:
+            return Operand(Route.REGISTERS, dtype, lowered)
+        rows = plan.config.rows if lane == "i" else ceil_div(self._extents["j"], 64) * 64
+        layout = Layout(self.scratch, rows, self._extents["lane"] * dtype.itemsize)
+        self.scratch = layout.end
+        return Operand(Route.STAGED, dtype, lowered, layout)
+
+    def _reading_tiles(self, node: Node, lane: str, fragments: DType | None) -> Node:
+        """`node` tiled, with its loads taken from tiles where they have one."""
+
+        def from_tile(term: Term) -> Term | None:
+            widens = (
+                isinstance(term, Apply) and term.op == "convert" and dtypes.is_float(term.dtype)
+            )
+            load = unwidened(term) if isinstance(term, Apply) and widens else term
+            if not isinstance(load, Load) or (number := self._tile(load, lane)) is None:
+                return None
+            tile, bits = self.tiles[number], dtypes.bits(load.dtype)
+            if fragments and tile.is_plain and isinstance(term, Node):
+                if load.dtype in (BF16, F16) and self._plan.claim_rows(16):
+                    return convert(Fragment(load.dtype, number), term.dtype)
+                order = bits if tile.lanes[0] == "lane" else 16
+                if (
+                    widens
+                    and bits <= 8
+                    and load.dtype != dtypes.BOOL
+                    and self._plan.claim_rows(order)
+                ):
+                    return convert(Fragment(fragments, number), term.dtype)
+            if load is not term:
+                return None
+            pack = 2 if bits == 4 else 1
+            row, column = (
+                coordinate(a, self._extents.get(a, 1)) // n
+                for a, n in zip(tile.lanes, tile.repeats, strict=True)
+            )
+            address = (row * (tile.layout.width // tile.itemsize) + column) * pack
+            return Load(load.dtype, ~number, address + self.k(load.address) % pack, ALWAYS)
+
+        return self.k(node, from_tile)
+
+
+def accumulators(fusion: GemmFusion, config: MosaicConfig) -> int:
+    """The registers of a thread that hold the products."""
+    return config.rows * config.block_n * fusion.products // WARPGROUP
+
+
+def fits_registers(fusion: GemmFusion, config: MosaicConfig) -> bool:
+    """Whether the products fit, beside their running sums."""
+    copies = 1 + running_sums(fusion)
+    # Four warpgroups start with too few registers for one wide wgmma.
+    too_wide = config.rings > 1 and config.block_n * fusion.products > 128
+    return accumulators(fusion, config) * copies <= _MAX_ACCUMULATOR_REGISTERS and not too_wide
+
+
+def stages(config: MosaicConfig, stage: float, scratch: int, device: Device) -> int:
+    """How many steps of `stage` bytes are in flight, if each consumer has `scratch` bytes."""
+    room = device.shared_memory - _RESERVED - 2 * scratch - 8 * STAGING.end
+    return min(config.stages, int(room // max(stage * config.rings, 1)))
+
+
+class Plan:
+    """Everything about a kernel that is known before it runs. Raises `Refusal` if it cannot exist.
+
+    Attributes:
+        row_order: the bits of the elements by which rows are dealt to threads (see `fragments`).
+        full_f32: f32 operands are not rounded, as on a CPU.
+        stage, stages: the bytes of one step's tiles, and how many steps are in flight.
+        closing, brought: the steps that follow a tile's k loops, and the epilogue's loads in them.
+        first_view, first_output: where those start among the kernel's arguments.
+    """
+
+    def __init__(
+        self,
+        fusion: GemmFusion,
+        config: MosaicConfig,
+        device: Device,
+        lengths: Mapping[int, int],
+        full_f32: bool,
+    ) -> None:
+        self.fusion, self.config, self.lengths, self.full_f32 = fusion, config, lengths, full_f32
+        self.alternates = config.pingpong and config.rings == 1
+        self.warpgroups = 2 + config.rings
+        self.promotes = fusion.operand_type in FP8  # Their tensor cores keep fewer bits than f32.
+        if not fits_registers(fusion, config):
+            raise Refusal(f"the accumulators of a {config} tile do not fit in registers")
+        self.schedule = Schedule(fusion, config, config.cluster)
+        self.row_order: int | None = None
+        self.stretches = [Stretch(self, loop) for loop in fusion.loops]
+        if (self.row_order or 16) < 16 and any(
+            product.a.route is Route.DIRECT for s in self.stretches for product in s.products
+        ):
+            self.row_order = 16  # wgmma reads a direct operand's rows in their natural order.
+            self.stretches = [Stretch(self, loop) for loop in fusion.loops]
+        self.row_order = self.row_order or 16
+        self.outputs = Outputs(self.schedule, self._run)
+        arrays = (*fusion.inputs, *self.outputs.buffers)
+        if max(array.size for array in arrays) >= 2**31 - 2**24:
+            raise Refusal("Mosaic kernels index with 32 bits")
+        self.stage = max(stretch.size for stretch in self.stretches)
+        self.scratch = max(stretch.scratch for stretch in self.stretches)
+        self.traffic = Traffic(self.outputs, fusion.inputs, config, self.row_order == 16)
+        self.stages = stages(config, self.stage, self.scratch, device)
+        if full_f32:  # It may stage more than the GPU would, and a CPU has the room.
+            self.stages = max(self.stages, 2)
+        if self.stages < 2:
+            raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
+        self.spare = config.rings * self.stages * self.stage  # Where the scratch starts.
+        self.staging = self.spare + 2 * self.scratch
+        self.barriers = self.staging + 8 * STAGING.end
+        self.shared_memory = self.barriers + 512
+        self.blocks = 2 if config.cluster else 1
+        self.clusters = min(device.cores // self.blocks, self.schedule.tiles)
+        tiles = [(t, n in s.zeroed) for s in self.stretches for n, t in enumerate(s.tiles)]
+        # A stage held through an epilogue would stall the other consumer of a ping-pong pair.
+        most = 0 if config.pingpong else self.stages - 1
+        self.closing = self.traffic.closing_steps(self.stage, most)
+        self.brought = {load: self.traffic.boxes[load] for step in self.closing for load, _ in step}
+        views = [(tile.array, tile.box.stride) for tile, _ in tiles if tile.box]
+        views += [(load.array, box.stride) for load, box in self.brought.items()]
+        self.views = list(dict.fromkeys(views))
+        self.first_view = len(fusion.inputs) + (self.schedule.table is not None)
+        self.first_output = self.first_view + len(self.views)
+        self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
+
+    def claim_rows(self, order: int) -> bool:
+        """Whether rows can go to threads as a matrix load of `order`-bit elements deals them."""
+        self.row_order = self.row_order or order
+        return self.row_order == order
+
+    def _run(self, axis: str, size: int | None) -> int:
+        if axis == "n":
+            return self.config.block_n if size is None else math.gcd(size, self.config.block_n, 256)
+        return 16 if self.row_order == 16 and (size or 16) % 16 == 0 else 1
+
+
+def reads_tiles(term: Term) -> bool:
+    return any(isinstance(t, Fragment) or (isinstance(t, Load) and t.array < 0) for t in walk(term))
+
+
+def global_loads(roots: object) -> list[Load]:
+    """The loads under `roots` that need nothing from shared memory."""
+    return [load for load in find(roots, Load) if not reads_tiles(load)]

@@ -1,0 +1,99 @@
+"""Decides how an epilogue's tiles travel between memory and registers.
+
+A thread holds two adjacent columns of every eight, so by itself it touches a sliver of each line of
+memory, and waits for each load. There are two better ways:
+
+- Rows that are runs in memory pass through the warp's staging, and move as whole lines.
+- A tile that is a box of a matrix follows the k loop through the ring, and is there when it ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from analysis.ir.gemm import Array
+from analysis.ir.index import ZERO, Index, coordinate, substitute
+from analysis.ir.nodes import Load
+from analysis.ir.terms import find
+from pallas_kernels.config import MosaicConfig
+from pallas_kernels.mosaic.plan.tiles import Box, Layout, box_of, contiguous
+from pallas_kernels.tiling.outputs import Outputs, Reduce, Store
+from pallas_kernels.tiling.tiler import lanes_of
+
+LINE = 128  # Bytes.
+STAGING = Layout(0, 16, LINE)  # Where a warp keeps one line of each of its rows.
+PANEL = 64  # Columns: a line of 16-bit elements.
+
+# Where a stage holds panels, each known by its load and its first column.
+type Step = dict[tuple[Load, int], Layout]
+
+
+def runs(address: Index, columns: int) -> bool:
+    """Whether each 8 columns are adjacent in memory."""
+    element = coordinate("element", 8)
+    address = substitute(address, {"j": coordinate("j", columns // 8) * 8 + element})
+    return "element" not in (address - element).names
+
+
+def _box(load: Load, array: Array, config: MosaicConfig) -> Box | None:
+    """The box of a tiled `load`, if no element that is wanted lies outside its matrix."""
+    row, column = coordinate("i", config.block_m), coordinate("j", config.block_n)
+    box = box_of(load.address, row, column, load.dtype.itemsize)
+    if box is None or box.corner.bounds[0] < 0 or array.size % box.stride:
+        return None
+    room = box.stride - 1 - box.corner % box.stride - column
+    inside = any((room - least).bounds[0] >= 0 for least in (ZERO, *load.guard.conditions))
+    return box if inside else None
+
+
+class Traffic:
+    """The loads and stores of `outputs`. Both ways need rows that are dealt to threads `in_order`.
+
+    Attributes:
+        width: the columns that the epilogue computes at a time.
+        line_loads, line_stores: those that can pass through the staging.
+        boxes: the loads that the ring could bring.
+    """
+
+    def __init__(
+        self, outputs: Outputs, inputs: Sequence[Array], config: MosaicConfig, in_order: bool
+    ) -> None:
+        self._config, columns = config, config.block_n
+        stores = [store for branch in outputs.branches.values() for store in branch]
+        whole = any(node.lane == "j" for node in find(stores, Reduce))
+        self.width = columns if whole or columns % PANEL else PANEL
+
+        def is_tile(load: Load) -> bool:
+            size = load.dtype.itemsize
+            plain = size > 1 and len(lanes_of(load)) == 2 and "accumulator" not in load.names
+            return plain and contiguous(load.address, load.guard, "j", columns, 16 // size)
+
+        def has_lines(store: Store) -> bool:
+            size = store.value.dtype.itemsize
+            return size > 1 and columns * size % LINE == 0 and runs(store.address, columns)
+
+        loads = find([store.value for store in stores], Load)
+        tiles = list(filter(is_tile, loads)) if in_order and self.width == PANEL else []
+        self.line_loads = [load for load in tiles if load.dtype.itemsize == 2]
+        self.line_stores = list(filter(has_lines, stores)) if in_order else []
+        self.boxes = {x: box for x in tiles if (box := _box(x, inputs[x.array], config))}
+
+    def closing_steps(self, stage: int, most: int) -> list[Step]:
+        """Up to `most` steps of `stage` bytes, which bring each box that they have room for."""
+        steps: list[Step] = []
+        for load in self.boxes:
+            more = self._with(load, steps, stage)
+            if len(more) <= most and all(x.end <= stage for step in more for x in step.values()):
+                steps = more
+        return steps
+
+    def _with(self, load: Load, steps: Sequence[Step], stage: int) -> list[Step]:
+        steps = [dict(step) for step in steps] or [{}]
+        shape = self._config.block_m, PANEL * load.dtype.itemsize
+        for first in range(0, self._config.block_n, PANEL):
+            layout = Layout(max((x.end for x in steps[-1].values()), default=0), *shape)
+            if layout.end <= stage:
+                steps[-1][load, first] = layout
+            else:
+                steps.append({(load, first): Layout(0, *shape)})
+        return steps

@@ -1,0 +1,137 @@
+"""A consumer's epilogue: computes each output from the accumulators, and stores it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from analysis.ir.guard import ALWAYS
+from analysis.ir.nodes import Load
+from pallas_kernels.mosaic.machine.instructions import Memory, Reg, static
+from pallas_kernels.mosaic.plan.routes import accumulators, global_loads
+from pallas_kernels.mosaic.plan.tiles import Layout
+from pallas_kernels.mosaic.plan.traffic import LINE, runs
+from pallas_kernels.mosaic.roles import fragments
+from pallas_kernels.mosaic.roles.evaluate import Scope
+from pallas_kernels.mosaic.roles.pipeline import Ring
+from pallas_kernels.mosaic.roles.staging import Staging, read_panel
+from pallas_kernels.tiling.outputs import Store
+from pallas_kernels.tiling.tiler import lanes_of
+
+_EARLY_REGISTERS = 32
+
+# Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
+type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
+
+
+class Epilogue:
+    """Works on panels of 64 rows by up to 64 columns, so that few registers are live at once."""
+
+    def __init__(self, ring: Ring, top: Reg, rows: Sequence[Reg]) -> None:
+        m, plan = ring.machine, ring.plan
+        self._ring, self._plan, self._top = ring, plan, top
+        columns, self._width = plan.config.block_n, plan.traffic.width
+        self._has_room = accumulators(plan.fusion, plan.config) <= 128
+        panels = [
+            (first, fragments.columns(m, first, self._width))
+            for first in range(0, columns, self._width)
+        ]
+        self._panels = [
+            (block, first, {"i": row, "j": lane, "along": ("j", columns)})
+            for (block, row), (first, lane) in itertools.product(enumerate(rows), panels)
+        ]
+
+    def load_early(self, scope: Scope) -> None:
+        """Starts loads now, so that the main loop hides their latency.
+
+        Rows and columns go to registers while there is room, and tiles that the ring does not
+        bring go to L2.
+        """
+        m, plan = scope.machine, self._plan
+        rows, columns = plan.config.rows, plan.config.block_n
+        budget = _EARLY_REGISTERS * self._has_room
+        for load in global_loads([store.value for store in plan.outputs.stores]):
+            lanes, size = lanes_of(load), load.dtype.itemsize
+            if "accumulator" in load.names or load in plan.brought:
+                continue
+            if len(lanes) == 2 and runs(load.address, columns):
+                starts = m.constant(0) + static(range(0, columns, LINE // size))
+                lines = scope.bind(i=self._top + m.thread % rows, j=starts, along=("", 0))
+                m.prefetch(Memory(load.array, size), lines(load.address), lines.mask(load.guard))
+            cost = columns * size // 16 if "j" in lanes else rows // 32
+            if len(lanes) < 2 and cost <= budget:
+                budget -= cost
+                for _, _, names in self._panels:
+                    scope.bind(**names).words(load, early=True)
+
+    def _scopes(self, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
+        def accumulator(block: int, first: int, number: int) -> Reg:
+            return totals[block].take(
+                0, (number * self._plan.config.block_n + first) // 8, self._width // 8
+            )
+
+        return [
+            (block, first, {**names, "accumulator": functools.partial(accumulator, block, first)})
+            for block, first, names in self._panels
+        ]
+
+    def summands(self, scope: Scope, totals: Sequence[Reg]) -> list[list[Reg]]:
+        """For each block, the panels of the values that are summed over `r`."""
+        parts: list[list[Reg]] = [[] for _ in totals]
+        for node in self._plan.outputs.summed:
+            for block, _, names in self._scopes(totals):
+                parts[block].append(scope.bind(**names)(node).spread((self._width // 8, 2, 2)))
+        return parts
+
+    def run(self, scope: Scope, place: list[Reg], totals: Sequence[Reg]) -> list[Reg]:
+        """Takes the tile's closing steps from the ring, and makes its stores."""
+        ring, m, (slot, parities) = self._ring, scope.machine, place
+        arrived: _Arrived = {}
+        held = []
+        for step in self._plan.closing:
+            parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
+            arrived |= {panel: (layout, ring.stage(slot)) for panel, layout in step.items()}
+            held.append(slot)
+            slot = ring.after(slot)
+        for guard, stores in self._plan.outputs.branches.items():
+            work = functools.partial(self._store_all, scope, totals, stores, arrived)
+            if guard is ALWAYS:
+                work()
+            else:
+                m.when(scope(guard), work)
+        for used in held:
+            m.arrive(ring.empty(used))
+        return [slot, parities]
+
+    def _store_all(
+        self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store], arrived: _Arrived
+    ) -> None:
+        scope, plan = scope.nested(), self._plan
+        m, panels = scope.machine, self._scopes(totals)
+        top = self._top + m.thread // 32 * 16
+        staging = Staging(m, plan, top)
+        loads = global_loads([store.value for store in stores])
+        brought = [load for load in loads if load in plan.brought]
+        own = [x for x in loads if x in plan.traffic.line_loads and x not in brought]
+
+        @functools.cache
+        def lines(number: int) -> dict[Load, list[Reg]]:
+            return {load: staging.start_load(scope, load, *panels[number][:2]) for load in own}
+
+        for number, (block, first, names) in enumerate(panels):
+            panel, current = scope.bind(**names), lines(number)
+            if len(own) <= 2 and self._has_room:  # The next panel's loads start now too.
+                lines(min(number + 1, len(panels) - 1))
+            for load in brought:
+                panel.provide(load, read_panel(*arrived[load, first], top + 64 * block))
+            for load, words in current.items():
+                panel.provide(load, staging.finish_load(words))
+            for store in stores:
+                memory = Memory(plan.first_output + store.buffer, store.value.dtype.itemsize)
+                if store in plan.traffic.line_stores:
+                    staging.store(panel, store, memory, block, first)
+                else:
+                    at, mask = panel(store.address), panel.mask(store.guard)
+                    m.store(memory, at, memory.itemsize, [panel(store.value)], mask)

@@ -1,0 +1,154 @@
+"""A consumer's main loop: prologues in registers, overlapped with the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from analysis.dtypes import F32
+from analysis.ir.terms import find
+from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, join
+from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Route, Stretch
+from pallas_kernels.mosaic.roles import fragments
+from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
+from pallas_kernels.mosaic.roles.pipeline import Ring, k_loop
+
+
+class MainLoop:
+    """Adds the products of one k loop to `totals`, which has a `Reg` for each block of 64 rows.
+
+    A step is cut into units of one block and part of k. While the tensor cores run one unit, the
+    threads compute the next one's left operand, and a stage is released one unit late.
+    """
+
+    def __init__(
+        self, ring: Ring, stretch: Stretch, top: Reg, rows: Sequence[Reg], scratch: Reg
+    ) -> None:
+        self._ring, self._stretch, self._top, self._scratch = ring, stretch, top, scratch
+        m, config = ring.machine, ring.plan.config
+        routes = {operand.route for operand in stretch.operands}
+        self._in_registers = Route.REGISTERS in routes
+        # Consumers with two blocks each keep the tensor cores busy by taking turns. Waiting for
+        # their own products then costs nothing, and frees the stage most of a step earlier.
+        take_turns = len(rows) > 1 and not config.pingpong and not self._in_registers
+        self._waits = Route.STAGED in routes or ring.plan.promotes or take_turns
+        self._width = config.block_k
+        if self._in_registers:
+            self._width = min(config.unit_k, config.block_k * len(rows) // 2)
+        self._fragments = find([operand.node for operand in stretch.operands], Fragment)
+        along = {"along": ("lane", config.block_k)}
+        self._units: list[dict[str, Any]] = [
+            {"i": row, "lane": lane, "unit": (block, first, self._width), **along}
+            for first in range(0, config.block_k, self._width)
+            for lane in [fragments.columns(m, first, self._width)]
+            for block, row in enumerate(rows)
+        ]
+        # Where each staged operand is computed, and the rows of its scratch that that fills.
+        self._staged: list[tuple[Operand, dict[str, Any], Reg]] = []
+        whole = {"lane": fragments.columns(m, 0, config.block_k), **along}
+        lefts = {product.a for product in stretch.products}
+        for operand in stretch.operands:
+            if operand.route is Route.STAGED and operand.layout:
+                for block in range(operand.layout.rows // 64):
+                    row = fragments.rows(m, block)
+                    lanes = {"i": rows[block]} if operand in lefts else {"j": row % config.block_n}
+                    self._staged.append((operand, lanes | whole, row))
+
+    def run(self, scope: Scope, place: list[Reg], totals: list[Reg]) -> tuple[list[Reg], list[Reg]]:
+        ring, m, k = self._ring, scope.machine, self._stretch.k
+        nodes = [x.node for x in self._stretch.operands if x.route is Route.REGISTERS]
+        uses: list[Any] = [(nodes, unit) for unit in self._units]
+        uses += [(operand.node, lanes) for operand, lanes, _ in self._staged]
+        scope = scope.bind(tiles=self._stretch.tiles)
+        slot, parities, held, *totals = k_loop(
+            scope, k, uses, [*place, place[0], *totals], self._step
+        )
+        if not self._waits:
+            totals = m.await_products(0, totals)
+            m.arrive(ring.empty(held), scope(k.count).op("setp.gt.s32", 0))
+        return [slot, parities], totals
+
+    def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
+        ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
+        parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
+        reader = fragments.Reader(
+            self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals)
+        )
+        scope = scope.bind(stage=stage, fragments=reader)
+        self._stage_operands(scope)
+        sums = list(totals)
+        for index, unit in enumerate(self._units):
+            block, first, _ = unit["unit"]
+            for coming in self._units[index : index + 2]:
+                for fragment in self._fragments:
+                    reader.words(fragment.tile, *coming["unit"])
+            lefts = {
+                a: scope.bind(**unit).pair(a.node).spread((self._width // 8, 2, 1))
+                for a in self._stretch.operands
+                if a.route is Route.REGISTERS and a.node
+            }
+            if self._in_registers or index == 0:
+                lefts = dict(zip(lefts, m.begin_products(list(lefts.values())), strict=True))
+            sums[block] = self._multiply(scope, sums[block], lefts, block, first)
+            if self._in_registers or unit is self._units[-1]:
+                m.commit_products()
+                # Only this unit may still run: the next one reuses an earlier one's registers.
+                m.await_products(1)
+                if not self._waits and (index == 0 or not self._in_registers):
+                    m.arrive(ring.empty(held), number.op("setp.gt.s32", 0))
+        if self._waits:
+            sums = m.await_products(0, sums)
+            m.arrive(ring.empty(slot))
+        if ring.plan.promotes:
+            sums = [a.op(instruction("add", F32), b) for a, b in zip(totals, sums, strict=True)]
+        return [ring.after(slot), parities, slot, *sums]
+
+    def _stage_operands(self, scope: Scope) -> None:
+        m = scope.machine
+        if self._staged:
+            m.synchronise("warpgroup")
+        for operand, lanes, row in self._staged:
+            assert operand.layout and operand.node
+            size = operand.dtype.itemsize
+            at = operand.layout.address(self._scratch, row, lanes["lane"] * size)
+            if size == 2:
+                m.store(None, at.take(2, 0), 4, [scope.bind(**lanes).pair(operand.node)])
+            else:
+                m.store(None, at, size, [scope.bind(**lanes)(operand.node)])
+        if self._staged:
+            m.synchronise("warpgroup")
+
+    def _matrix(self, scope: Scope, operand: Operand, block: int | None, k: int) -> Matrix:
+        """An operand in shared memory: a block of a left one, or all of a right one."""
+        assert operand.layout is not None
+        direct = operand.route is Route.DIRECT
+        first: Reg | int = 0 if block is None else self._top + 64 * block if direct else 64 * block
+        base = scope.names["stage"] if direct else self._scratch
+        return operand.layout.matrix(base, first, k * operand.dtype.itemsize, operand.transposed)
+
+    def _multiply(
+        self, scope: Scope, total: Reg, lefts: dict[Operand, Reg], block: int, first: int
+    ) -> Reg:
+        plan = self._ring.plan
+        groups = plan.config.block_n // 8
+        parts = [total.take(0, n * groups, groups) for n in range(plan.fusion.products)]
+        depth = 32 // self._stretch.products[0].a.dtype.itemsize
+        for k in range(0, self._width, depth):
+            for product in self._stretch.products:
+                a, b, numbers = (
+                    product.a,
+                    product.b,
+                    slice(product.first, product.first + product.count),
+                )
+                left = (
+                    lefts[a].take(0, k // 8, 2)
+                    if a in lefts
+                    else self._matrix(scope, a, block, first + k)
+                )
+                right = self._matrix(scope, b, None, first + k)
+                add = not plan.promotes or first + k > 0
+                result = scope.machine.multiply(
+                    join(parts[numbers], 0), left, right, (a.dtype, b.dtype), add
+                )
+                parts[numbers] = [result.take(0, n * groups, groups) for n in range(product.count)]
+        return join(parts, 0)

@@ -1,0 +1,96 @@
+"""Moves a warp's 16 rows of a panel between shared memory and its threads' fragments."""
+
+from __future__ import annotations
+
+from analysis.ir.nodes import Load
+from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join, static
+from pallas_kernels.mosaic.plan.routes import Plan
+from pallas_kernels.mosaic.plan.tiles import Layout, contiguous
+from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, STAGING
+from pallas_kernels.mosaic.roles import fragments
+from pallas_kernels.mosaic.roles.evaluate import Scope
+from pallas_kernels.tiling.outputs import Store
+
+
+def _matrix_rows(layout: Layout, base: Reg, top: Reg | int) -> Reg:
+    """What each lane gives ldmatrix or stmatrix, for a line of the rows from `top`."""
+    lane = base.machine.thread % 32
+    return layout.address(base, lane % 16 + top, lane // 16 * 16 + static(range(0, LINE, 32)))
+
+
+def _wide_pairs(layout: Layout, base: Reg, top: Reg | int, columns: int) -> Reg:
+    """Where the thread's pairs of 32-bit elements are, in the rows from `top`."""
+    m = base.machine
+    rows = m.thread % 32 // 4 + top + static([0, 8], 1)
+    return layout.address(base, rows, fragments.columns(m, 0, columns).take(2, 0) * 4)
+
+
+def read_panel(layout: Layout, base: Reg, top: Reg | int) -> Reg:
+    """The thread's words of the rows from `top`, as a load from global memory would give them."""
+    m = base.machine
+    if layout.width > LINE:
+        return join(m.load(None, _wide_pairs(layout, base, top, PANEL), 8), 2)
+    return join(m.load_matrices(_matrix_rows(layout, base, top), False), 1).reshaped(8, 2, 1)
+
+
+class Staging:
+    """Turns fragments into whole lines and back, for a warp whose first row of a tile is `top`."""
+
+    def __init__(self, m: Machine, plan: Plan, top: Reg) -> None:
+        self._machine, self._plan, self._top = m, plan, top
+        self._base = m.shared + (m.warpgroup * 4 + m.thread // 32) * STAGING.end + plan.staging
+
+    def _cells(self, size: int, count: int) -> tuple[Reg, Reg]:
+        """Deals the lines to the lanes, as rows and columns of `count` elements of `size` bytes."""
+        lane, columns = self._machine.thread % 32, LINE // size
+        across = min(columns // count, 32)
+        return (
+            lane // across + static(range(0, STAGING.rows, 32 // across)),
+            lane % across * count + static(range(0, columns, across * count), 1),
+        )
+
+    def _at(self, scope: Scope, block: int, row: Reg, column: Reg) -> Scope:
+        return scope.bind(i=self._top + row + 64 * block, j=column, along=("", 0))
+
+    def start_load(self, scope: Scope, load: Load, block: int, first: int) -> list[Reg]:
+        """The thread's share of the lines of a panel."""
+        row, column = self._cells(2, 8)
+        at, memory = self._at(scope, block, row, column + first), Memory(load.array, 2)
+        return self._machine.load(memory, at(load.address), 16, at.mask(load.guard), early=True)
+
+    def finish_load(self, words: list[Reg]) -> Reg:
+        """What `start_load` gave, as the thread's own pairs."""
+        m, (row, column) = self._machine, self._cells(2, 8)
+        m.synchronise("warp")
+        m.store(None, STAGING.address(self._base, row, column * 2), 16, words)
+        m.synchronise("warp")
+        return read_panel(STAGING, self._base, 0)
+
+    def store(self, scope: Scope, store: Store, memory: Memory, block: int, first: int) -> None:
+        """Stores the panel of `scope`, a line at a time."""
+        m, size, width = self._machine, memory.itemsize, self._plan.traffic.width
+        extent, columns = self._plan.config.block_n, LINE // size
+        count = next(
+            n
+            for n in (8, 4, 2, 1)
+            if n * size <= 16 and contiguous(store.address, store.guard, "j", extent, n)
+        )
+        row, column = self._cells(size, count)
+        value = scope.pair(store.value) if size == 2 else scope(store.value)
+        value = value.spread((width // 8, 2, size // 2))
+        for start in range(0, width, columns):
+            self._fill(value.take(0, start // 8, columns // 8), size)
+            words = m.load(None, STAGING.address(self._base, row, column * size), count * size)
+            at = self._at(scope, block, row, column + (first + start))
+            m.store(memory, at(store.address), count * size, words, at.mask(store.guard))
+
+    def _fill(self, line: Reg, size: int) -> None:
+        m = self._machine
+        m.synchronise("warp")
+        if size == 2:
+            words = [line.reshaped(4, 4, 1).take(1, i) for i in range(4)]
+            m.store_matrices(_matrix_rows(STAGING, self._base, 0), words)
+        else:
+            at = _wide_pairs(STAGING, self._base, 0, LINE // size)
+            m.store(None, at, 8, [line.take(2, 0), line.take(2, 1)])
+        m.synchronise("warp")

@@ -1,0 +1,1 @@
+"""Arithmetic on one element: basic operations, number formats, and their NumPy forms."""

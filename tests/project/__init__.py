@@ -1,0 +1,1 @@
+"""Tests of the docs, examples, benchmarks and packaging."""
