@@ -7,7 +7,13 @@ to. With each value it gives an allowance: how far the choices left to an implem
 it. Those are the order of a sum, the last bits of a transcendental function, and whether an
 intermediate is rounded to its type or kept wider. `check` holds a result to twice the error of
 `jax.jit(fn)` plus that allowance. Where nothing had to round, the allowance is zero.
+
+The contract's two liberties are found in `liberties`. The reference does without a cast that may
+move. Where NaN or infinity lies under a mask, a second reference does not read it, and each
+element of a result may follow either.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -17,8 +23,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from analysis.api import close_over_static
+from fusion.oracle import liberties
 from fusion.oracle.rules import cast, is_float, widen
 from fusion.oracle.runs import Interpreter, Runs, rounding_error, spread
 
@@ -43,12 +51,31 @@ class Expected:
         they decide whether the element is finite.
       dtype: the output's type.
       ragged: whether the function has a ragged product, which XLA lets NaN leak through.
+      unread: the output if nothing is read that a mask gives zero weight, where that may differ.
     """
 
     value: np.ndarray
     allowance: np.ndarray
     dtype: np.dtype
     ragged: bool = False
+    unread: Expected | None = None
+
+    def nearest(self, result: ArrayLike) -> Expected:
+        """For each element, whichever of the two references `result` is nearer to."""
+        if self.unread is None:
+            return self
+        got = _numeric(result).astype(np.result_type(self.value, np.float64))
+
+        def excess(want: Expected) -> np.ndarray:
+            beyond = np.nan_to_num(np.abs(got - want.value), nan=0) - want.allowance
+            unsettled = np.isinf(want.allowance)
+            return np.where(_same_kind(got, want.value) | unsettled, beyond, np.inf)
+
+        with np.errstate(all="ignore"):
+            skipped = excess(self.unread) < excess(self)
+        value = np.where(skipped, self.unread.value, self.value)
+        allowance = np.where(skipped, self.unread.allowance, self.allowance)
+        return Expected(value, allowance, self.dtype, self.ragged)
 
 
 def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
@@ -63,13 +90,21 @@ def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
         [widen(x if isinstance(x, jax.Array) else np.asarray(x).astype(aval.dtype))]
         for x, aval in zip(arrays, jaxpr.in_avals, strict=True)
     ]
-    interpreter = Interpreter(tf32=tf32)
     leaves, tree = jax.tree.flatten(types)
-    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        outputs = [
-            _summarise(runs, leaf.dtype, interpreter.saw_ragged_product)
-            for runs, leaf in zip(interpreter.call(jaxpr, inputs), leaves, strict=True)
-        ]
+    free = liberties.find(jaxpr)
+
+    def run(interpreter: Interpreter) -> list[Expected]:
+        with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+            return [
+                _summarise(runs, leaf.dtype, interpreter.saw_ragged_product)
+                for runs, leaf in zip(interpreter.call(jaxpr, inputs), leaves, strict=True)
+            ]
+
+    as_written = Interpreter(free, tf32=tf32, skips_masked=False)
+    outputs = run(as_written)
+    if as_written.saw_masked_nan:
+        others = run(Interpreter(free, tf32=tf32, skips_masked=True))
+        outputs = [dataclasses.replace(a, unread=b) for a, b in zip(outputs, others, strict=True)]
     return jax.tree.unflatten(tree, outputs)
 
 
@@ -130,7 +165,7 @@ def _relative_difference(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(agree, jnp.where(error == 0, 0, jnp.sqrt(error / size)), jnp.inf)
 
 
-def _numeric(x: Any) -> np.ndarray:
+def _numeric(x: ArrayLike) -> np.ndarray:
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     return widen(x)
@@ -149,7 +184,7 @@ def _same_kind(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (np.isfinite(a) & np.isfinite(b)) | (np.isnan(a) & np.isnan(b)) | (a == b)
 
 
-def _stored(x: np.ndarray, dtype: Any) -> np.ndarray:
+def _stored(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`x`, but infinite or NaN where it overflows `dtype`."""
     if not is_float(dtype):
         return x
@@ -157,7 +192,7 @@ def _stored(x: np.ndarray, dtype: Any) -> np.ndarray:
     return np.where(np.isfinite(rounded), x, rounded)
 
 
-def _summarise(runs: Runs, dtype: Any, ragged: bool) -> Expected:
+def _summarise(runs: Runs, dtype: np.dtype, ragged: bool) -> Expected:
     runs = [_numeric(run) for run in runs]
     if not jnp.issubdtype(dtype, jnp.inexact):
         return Expected(runs[0], spread([x.astype(np.float64) for x in runs]), dtype, ragged)
@@ -182,12 +217,14 @@ def _summarise(runs: Runs, dtype: Any, ragged: bool) -> Expected:
     return Expected(value, np.where(settled, allowance, np.inf), dtype, ragged)
 
 
-def _fault(want: Expected, result: Any, baseline: Any) -> str | None:
+def _fault(want: Expected, result: ArrayLike, baseline: ArrayLike | None) -> str | None:
     """What is wrong with one output, if anything."""
     dtype = result.dtype if hasattr(result, "dtype") else jnp.result_type(result)
     got = _numeric(result)
     if (got.shape, dtype) != (want.value.shape, want.dtype):
         return f"is {dtype}{list(got.shape)}, not {want.dtype}{list(want.value.shape)}"
+
+    want = want.nearest(result)
 
     def example(badness: np.ndarray) -> str:
         at = tuple(map(int, np.unravel_index(np.argmax(badness), got.shape)))

@@ -15,13 +15,45 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 from scipy import special
 
 Rule = Callable[..., Any]
+type Atom = core.Var | core.Literal
+type Shape = tuple[int, ...]
+
+_CALLS = frozenset({
+    "jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",
+    "custom_jvp_call", "custom_vjp_call",
+})  # fmt: skip
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def dtype_of(atom: Atom) -> np.dtype:
+    return atom.aval.dtype  # type: ignore[attr-defined]
+
+
+def called(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """The body of a plain call."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many constants a scan has, and how many values it carries."""
+    body = eqn.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Atom], inner: Sequence[jax.core.ShapedArray]) -> int:
+        return sum(
+            getattr(a.aval, "shape", ()) == b.shape for a, b in zip(outer, inner, strict=True)
+        )
+
+    carried = unstacked(eqn.outvars, body.out_avals)
+    return unstacked(eqn.invars, body.in_avals) - carried, carried
 
 
 def widen(x: Any) -> Any:
@@ -34,7 +66,7 @@ def widen(x: Any) -> Any:
     return x.astype(np.float64, copy=False) if is_float(x.dtype) else x
 
 
-def cast(x: np.ndarray, dtype: Any) -> np.ndarray:
+def cast(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """XLA's conversion: floats round to nearest even, and saturate into integers."""
     if is_float(dtype):
         return widen(np.real(x).astype(np.float64, copy=False).astype(dtype))
@@ -63,21 +95,23 @@ def _round(x: np.ndarray, rounding_method: lax.RoundingMethod) -> np.ndarray:
     return np.trunc(x + np.copysign(0.5, x))
 
 
-def _broadcast(x: np.ndarray, shape: tuple, broadcast_dimensions: tuple, **_: Any) -> np.ndarray:
+def _broadcast(x: np.ndarray, shape: Shape, broadcast_dimensions: Shape, **_: object) -> np.ndarray:
     new_axes = tuple(i for i in range(len(shape)) if i not in broadcast_dimensions)
     x = np.transpose(x, np.argsort(broadcast_dimensions))
     return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
-def _reshape(x: np.ndarray, new_sizes: tuple, dimensions: tuple | None, **_: Any) -> np.ndarray:
+def _reshape(x: np.ndarray, new_sizes: Shape, dimensions: Shape | None, **_: object) -> np.ndarray:
     return np.reshape(x if dimensions is None else np.transpose(x, dimensions), new_sizes)
 
 
-def _slice(x: np.ndarray, start_indices: tuple, limit_indices: tuple, strides: Any) -> np.ndarray:
+def _slice(
+    x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Shape | None
+) -> np.ndarray:
     return x[tuple(map(slice, start_indices, limit_indices, strides or (1,) * x.ndim))]
 
 
-def _iota(dtype: Any, shape: tuple, dimension: int, **_: Any) -> np.ndarray:
+def _iota(dtype: DTypeLike, shape: Shape, dimension: int, **_: object) -> np.ndarray:
     return _broadcast(cast(np.arange(shape[dimension]), dtype), shape, (dimension,))
 
 
@@ -225,13 +259,13 @@ def apply(eqn: core.JaxprEqn, *xs: Any) -> list[Any]:
         results = _FLOAT_RULES[name](*xs, **eqn.params)
     elif name in _INTEGER_RULES and all(map(_fits_int64, dtypes)):
         results = _INTEGER_RULES[name](*(x.astype(np.int64) for x in xs), **eqn.params)
-        results = cast(np.asarray(results), eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+        results = cast(np.asarray(results), dtype_of(eqn.outvars[0]))
     else:
         results = _apply_with_jax(eqn, xs)
     return [widen(y) for y in (results if eqn.primitive.multiple_results else [results])]
 
 
-def _fits_int64(dtype: Any) -> bool:
+def _fits_int64(dtype: np.dtype) -> bool:
     return dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.integer) and dtype != np.uint64)
 
 
@@ -239,10 +273,9 @@ def _apply_with_jax(eqn: core.JaxprEqn, xs: Sequence[Any]) -> Any:
     name, params = eqn.primitive.name, eqn.params
     with jax.default_device(jax.devices("cpu")[0]):
         if name not in _SCATTERS and _needs_its_own_types(eqn):
-            types: list[Any] = [v.aval for v in eqn.invars]
             xs = [
-                x.astype(t.dtype) if isinstance(x, np.ndarray) else x
-                for x, t in zip(xs, types, strict=True)
+                x.astype(dtype_of(atom)) if isinstance(x, np.ndarray) else x
+                for x, atom in zip(xs, eqn.invars, strict=True)
             ]
             results = core.jaxpr_as_fun(_alone(eqn))(*xs)
             return results if eqn.primitive.multiple_results else results[0]
@@ -255,9 +288,9 @@ def _apply_with_jax(eqn: core.JaxprEqn, xs: Sequence[Any]) -> Any:
 
 
 def _alone(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
-    operands: list[Any] = [core.Var(v.aval) for v in eqn.invars]
+    operands = [core.Var(v.aval) for v in eqn.invars]
     origin = core.DebugInfo("oracle", eqn.primitive.name, None, None)
-    body = [eqn.replace(invars=operands)]
+    body = [eqn.replace(invars=[*operands])]
     return core.ClosedJaxpr(core.Jaxpr([], operands, eqn.outvars, body, eqn.effects, origin), [])
 
 
@@ -266,10 +299,12 @@ def _needs_its_own_types(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in typed or any(True for _ in core.jaxprs_in_params(eqn.params))
 
 
-def dot(lhs: np.ndarray, rhs: np.ndarray, dimension_numbers: Any) -> np.ndarray:
+def dot(lhs: np.ndarray, rhs: np.ndarray, dimension_numbers: lax.DotDimensionNumbers) -> np.ndarray:
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimension_numbers
 
-    def as_matrices(x: np.ndarray, batch: Any, k: Any) -> tuple[np.ndarray, list[int]]:
+    def as_matrices(
+        x: np.ndarray, batch: Sequence[int], k: Sequence[int]
+    ) -> tuple[np.ndarray, list[int]]:
         free = [i for i in range(x.ndim) if i not in (*batch, *k)]
         shape = [math.prod(x.shape[i] for i in axes) for axes in (batch, free, k)]
         return x.transpose(*batch, *free, *k).reshape(shape), [x.shape[i] for i in free]
@@ -288,7 +323,9 @@ def _group_ranges(sizes: np.ndarray, extent: int) -> Iterator[tuple[int, slice]]
         start = stop
 
 
-def ragged_dot(lhs: np.ndarray, rhs: np.ndarray, sizes: np.ndarray, numbers: Any) -> np.ndarray:
+def ragged_dot(
+    lhs: np.ndarray, rhs: np.ndarray, sizes: np.ndarray, numbers: lax.RaggedDotDimensionNumbers
+) -> np.ndarray:
     """`lax.ragged_dot_general` as a loop over groups, which reads nothing outside a group."""
     (lhs_k, rhs_k), (lhs_batch, rhs_batch) = dimensions = numbers.dot_dimension_numbers
     (ragged,) = numbers.lhs_ragged_dimensions

@@ -8,17 +8,21 @@ cancellation and chains of products, where intervals would grow until they admit
 Two things keep the result both sound and tight. At a jump (a comparison, a cast, an argmax),
 an operand within `MARGIN` times its own spread of the edge is pushed over it. And nothing that
 is exact in its type is disturbed, so a program on small integers has no spread at all.
+
+A cast that may move is no more than such an intermediate: the reference does without it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 
+from fusion.oracle import liberties, unread
 from fusion.oracle import rules as rules
 
 #: A value in every run, or a list of one where all runs agree.
@@ -32,10 +36,6 @@ MARGIN = 6
 FUNCTION_ERROR = 6
 TF32_MANTISSA_BITS = 10
 
-_CALLS = frozenset({
-    "jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",
-    "custom_jvp_call", "custom_vjp_call",
-})  # fmt: skip
 _NEVER_ROUND = frozenset({
     *rules.MOVEMENTS, "neg", "abs", "max", "min", "clamp", "reduce_max", "reduce_min",
     "gather", "scatter", "pad", "dynamic_slice", "dynamic_update_slice", "sort", "top_k",
@@ -50,7 +50,7 @@ def half_ulp(x: np.ndarray, mantissa_bits: int, smallest_normal: float = 0.0) ->
     return np.where(np.isfinite(x) & (x != 0), np.ldexp(1.0, exponent - mantissa_bits - 2), 0.0)
 
 
-def rounding_error(x: np.ndarray, dtype: Any) -> np.ndarray:
+def rounding_error(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     info = jnp.finfo(dtype)
     return half_ulp(x, info.nmant, float(info.smallest_normal))
 
@@ -68,16 +68,12 @@ def _every(runs: Runs) -> Runs:
     return runs * RUNS if len(runs) == 1 else runs
 
 
-def _map(fn: Callable[..., Any], *values: Runs) -> Runs:
+def _map(fn: rules.Rule, *values: Runs) -> Runs:
     count = max(map(len, values), default=1)
     return [fn(*(runs[i % len(runs)] for runs in values)) for i in range(count)]
 
 
-def _dtype(var: Any) -> Any:
-    return var.aval.dtype
-
-
-def _holds(new: Any, old: Any) -> bool:
+def _holds(new: DTypeLike, old: DTypeLike) -> bool:
     """Whether converting from `old` to `new` loses nothing."""
     if not (rules.is_float(new) and rules.is_float(old)):
         return False
@@ -86,24 +82,31 @@ def _holds(new: Any, old: Any) -> bool:
     )
 
 
-def _at_least_f32(dtype: Any) -> Any:
+def _at_least_f32(dtype: DTypeLike) -> DTypeLike:
     return np.float64 if dtype == np.float64 else np.float32
 
 
 class Interpreter:
-    def __init__(self, *, tf32: bool) -> None:
-        self.tf32 = tf32
-        self.saw_ragged_product = False
+    """With `skips_masked`, nothing is read that a mask gives zero weight.
+
+    Attributes:
+      saw_masked_nan: whether that could matter, because a masked operation gave NaN.
+    """
+
+    def __init__(self, free: liberties.Liberties, *, tf32: bool, skips_masked: bool) -> None:
+        self.free, self.tf32, self.skips_masked = free, tf32, skips_masked
+        self.saw_ragged_product = self.saw_masked_nan = False
+        self._path: liberties.Path = ()
         self._rng = np.random.default_rng(0)
 
-    def call(self, closed: Any, args: Sequence[Runs]) -> list[Runs]:
+    def call(self, closed: core.Jaxpr, args: Sequence[Runs]) -> list[Runs]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         env = {v: [rules.widen(c)] for v, c in zip(jaxpr.constvars, consts, strict=True)}
         env |= zip(jaxpr.invars, args, strict=True)
 
-        def read(atom: Any) -> Runs:
+        def read(atom: rules.Atom) -> Runs:
             if isinstance(atom, core.Literal):
-                return [rules.widen(np.asarray(atom.val).astype(_dtype(atom)))]
+                return [rules.widen(np.asarray(atom.val).astype(rules.dtype_of(atom)))]
             return env[atom]
 
         # Walking backwards finds dead equations, and where each value's runs can be freed.
@@ -114,37 +117,42 @@ class Interpreter:
                 last_uses = {v for v in eqn.invars if isinstance(v, core.Var)} - live
                 live |= last_uses
                 steps.append((eqn, last_uses))
+        around = self._path
         for eqn, last_uses in reversed(steps):
+            self._path = (*around, id(eqn))
             env |= zip(eqn.outvars, self._equation(eqn, [*map(read, eqn.invars)]), strict=True)
             for var in last_uses:
                 del env[var]
+        self._path = around
         return [*map(read, jaxpr.outvars)]
 
     def _equation(self, eqn: core.JaxprEqn, xs: list[Runs]) -> list[Runs]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
-            return self.call(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], xs)
+        if (body := rules.called(eqn)) is not None:
+            return self.call(body, xs)
         if name == "cond":
             branches = params["branches"]
             return self.call(branches[int(np.clip(xs[0][0], 0, len(branches) - 1))], xs[1:])
         if name == "while":
-            return self._while(xs, **params)
+            return self._while(eqn, xs)
         if name == "scan":
             return self._scan(eqn, xs)
         if product := rules.product_rule(eqn):
             return [self._product(eqn, product, *xs)]
+        if self._path in self.free.movable_casts:
+            return [self._round(xs[0], params["new_dtype"])]
         if name == "convert_element_type":
-            return [self._convert(xs[0], _dtype(eqn.invars[0]), params["new_dtype"])]
+            return [self._convert(xs[0], rules.dtype_of(eqn.invars[0]), params["new_dtype"])]
         return self._plain(eqn, xs)
 
     def _plain(self, eqn: core.JaxprEqn, xs: list[Runs]) -> list[Runs]:
         name, apply = eqn.primitive.name, functools.partial(rules.apply, eqn)
-        floats = bool(xs) and rules.is_float(_dtype(eqn.invars[0]))
+        floats = bool(xs) and rules.is_float(rules.dtype_of(eqn.invars[0]))
         if floats and name in rules.STEPS:
             return [self._step(lambda x: apply(x)[0], xs[0], coarse=name != "reduce_precision")]
         if floats and name in rules.APPROXIMATE:
             # exp(x) is computed as exp2(x * log2(e)): as if from a slightly different operand.
-            error = rounding_error(xs[0][0], _at_least_f32(_dtype(eqn.invars[0])))
+            error = rounding_error(xs[0][0], _at_least_f32(rules.dtype_of(eqn.invars[0])))
             xs = [self._disturb(xs[0], error), *xs[1:]]
         results = [list(runs) for runs in zip(*_map(apply, *xs), strict=True)]
         if floats and name in rules.COMPARISONS:
@@ -153,8 +161,9 @@ class Interpreter:
             return [self._arg_extreme(results[0], xs[0], eqn.params["axes"][0])]
         if name in _NEVER_ROUND:
             return results
+        results[0] = self._masked(name, results[0], xs)
         for i, var in enumerate(eqn.outvars):
-            if not rules.is_float(dtype := _dtype(var)):
+            if not rules.is_float(dtype := rules.dtype_of(var)):
                 continue
             if name in _SUMS:
                 results[i] = self._reorder(results[i], apply, xs, dtype)
@@ -164,7 +173,21 @@ class Interpreter:
             results[i] = self._round(results[i], dtype)
         return results
 
-    def _while(self, xs: list[Runs], **params: Any) -> list[Runs]:
+    def _masked(self, name: str, written: Runs, xs: list[Runs]) -> Runs:
+        """The result of an elementwise operation that may apply a mask."""
+        sides = self.free.weights.get(self._path, ())
+        if not sides and self._path not in self.free.score_sums:
+            return written
+        self.saw_masked_nan |= bool(np.isnan(written[0]).any())
+        if not self.skips_masked:
+            return written
+        if name == "mul":
+            return _map(lambda y, *ws: unread.scaled(y, ws), written, *(xs[i] for i in sides))
+        rule = {"div": unread.quotient, "add": unread.score_sum, "sub": unread.score_difference}
+        return _map(rule[name], written, *xs)
+
+    def _while(self, eqn: core.JaxprEqn, xs: list[Runs]) -> list[Runs]:
+        params = eqn.params
         i, j = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = xs[j:]
         while self.call(params["cond_jaxpr"], xs[:i] + carry)[0][0]:
@@ -173,17 +196,11 @@ class Interpreter:
 
     def _scan(self, eqn: core.JaxprEqn, xs: list[Runs]) -> list[Runs]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
-
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(a.aval.shape == b.shape for a, b in zip(outer, inner, strict=True))
-
-        fixed, carried = (
-            unstacked(eqn.invars, body.in_avals),
-            unstacked(eqn.outvars, body.out_avals),
-        )
+        first, carried = rules.scan_counts(eqn)
+        fixed = first + carried
         if length == 0:
             return [[y] for y in rules.apply(eqn, *(x[0] for x in xs))]
-        consts, carry = xs[: fixed - carried], xs[fixed - carried : fixed]
+        consts, carry = xs[:first], xs[first:fixed]
         ys = {}
         for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             rows = [[rules.widen(run[i]) for run in x] for x in xs[fixed:]]
@@ -194,10 +211,19 @@ class Interpreter:
 
     def _product(self, eqn: core.JaxprEqn, product: rules.Rule, *xs: Runs) -> Runs:
         self.saw_ragged_product |= eqn.primitive.name != "dot_general"
-        dtype, extents = _dtype(eqn.outvars[0]), [x[0] for x in xs[2:]]
+        dtype, extents = rules.dtype_of(eqn.outvars[0]), [x[0] for x in xs[2:]]
+        weights = self.free.weights.get(self._path, ())
+
+        def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return np.asarray(product(a, b, *extents))
 
         def apply(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-            return [np.asarray(product(a, b, *extents))]
+            written = multiply(a, b)
+            if weights and np.isnan(written).any():
+                self.saw_masked_nan = True
+                if self.skips_masked:
+                    return [unread.product(multiply, weights, a, b)]
+            return [written]
 
         if not jnp.issubdtype(dtype, jnp.inexact):
             operands = ([rules.cast(x, np.int64) for x in runs] for runs in xs[:2])
@@ -222,9 +248,11 @@ class Interpreter:
         elif isinstance(precision, tuple):
             precision = precision[side]
         loose = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT)
-        if self.tf32 and precision in loose and _dtype(eqn.invars[side]) != np.float64:
+        if self.tf32 and precision in loose and rules.dtype_of(eqn.invars[side]) != np.float64:
             bits = TF32_MANTISSA_BITS
-        dtype = _dtype(eqn.invars[side])
+        dtype = rules.dtype_of(eqn.invars[side])
+        if precision in loose and (self._path, side) in self.free.narrow_operands:
+            runs = self._round(runs, self.free.narrow_operands[self._path, side])
         if bits is None or (rules.is_float(dtype) and jnp.finfo(dtype).nmant <= bits):
             return runs
 
@@ -235,7 +263,7 @@ class Interpreter:
 
         return self._narrow(runs, truncate, 2 * half_ulp(runs[0], bits))
 
-    def _reorder(self, runs: Runs, total: rules.Rule, xs: Sequence[Runs], dtype: Any) -> Runs:
+    def _reorder(self, runs: Runs, total: rules.Rule, xs: Sequence[Runs], dtype: DTypeLike) -> Runs:
         """Adds the error of forming the sums `runs = total(*xs)` in any order."""
 
         def total_of(term: rules.Rule) -> np.ndarray:
@@ -255,7 +283,7 @@ class Interpreter:
         noise = (self._rng.uniform(-1, 1, error.shape) for _ in others)
         return [reference, typed, *(x + error * e for x, e in zip(others, noise, strict=True))]
 
-    def _round(self, runs: Runs, dtype: Any) -> Runs:
+    def _round(self, runs: Runs, dtype: DTypeLike) -> Runs:
         """An intermediate of type `dtype`, which an implementation may round or keep wider."""
         return self._narrow(runs, lambda x: rules.cast(x, dtype), rounding_error(runs[0], dtype))
 
@@ -284,7 +312,7 @@ class Interpreter:
         half = [self._rng.random(shape) < 0.5 for _ in range(RANDOM_RUNS // 2)]
         return half + [np.logical_not(coin) for coin in half]
 
-    def _convert(self, runs: Runs, old: Any, new: Any) -> Runs:
+    def _convert(self, runs: Runs, old: DTypeLike, new: DTypeLike) -> Runs:
         if _holds(new, old):
             return runs
         convert = functools.partial(rules.cast, dtype=new)

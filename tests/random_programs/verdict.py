@@ -36,6 +36,7 @@ def verify(program: Program, result: Any, *, tf32: bool = False, expected: Any =
     if not program.exact:
         return
     for i, (want, got) in enumerate(zip(*map(jax.tree.leaves, (expected, result)), strict=True)):
+        want = want.nearest(got)
         value, got = want.value.astype(np.float64), np.asarray(got).astype(np.float64)
         wrong = (want.allowance == 0) & (got != value) & np.isfinite(value) & np.isfinite(got)
         if wrong.any():
