@@ -15,9 +15,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from benchmarks import contest, pool, report, results, torch_peer
+from benchmarks import contest, goals, pool, report, results
 from benchmarks.cases import SECTIONS, SLOWEST, Task
 from benchmarks.pool import Record
+from benchmarks.pytorch import peer as torch_peer
+from benchmarks.results import OURS
 from fusion import targets
 from fusion.options import BACKENDS
 
@@ -42,17 +44,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=3600, help="start no compilation after this long")
     add("--out", type=pathlib.Path, default=pathlib.Path("build/results.json"))
     add("--docs", type=pathlib.Path, help="the folder to update; at full size, docs/ by default")
+    add("--cache", help="a folder for JAX's compilation cache, so that XLA's baselines last")
     add("--no-report", action="store_true", help="leave the docs as they are")
     return parser
 
 
 def select(names: Sequence[str]) -> list[tuple[str, str]]:
-    """The rows that `names` mean, slowest first. A workload's own name leaves out its peer."""
+    """The rows that `names` mean, slowest first. A name alone means the first section's row."""
     rows = [(section, name) for section, members in SECTIONS.items() for name in members]
 
     def is_named(text: str, section: str, name: str) -> bool:
         name = name.removesuffix(results.FIRST_CALL)
-        return text in (section, f"{section}/{name}") or (text == name and section != "peers")
+        if text == name:
+            return section == next(s for s, members in SECTIONS.items() if name in members)
+        return text in (section, f"{section}/{name}")
 
     for text in names:
         if not any(is_named(text, *row) for row in rows):
@@ -87,15 +92,39 @@ def _run(tasks: Sequence[Task], jobs: int, seconds: float, bar: Progress) -> Ite
     yield from ({"section": task.section, "name": task.name, "error": _LOST} for task in waiting)
 
 
+def _spell(name: str, entry: Record) -> str:
+    """Such as `fuse 523.0 (519.2) µs 16 MiB`: the wall clock, the kernels' time and temp memory."""
+    if "seconds" not in entry:
+        return f"{name} compiled in {entry['compile_seconds']:.1f} s"
+    times = f"{entry['seconds'] * 1e6:.1f}"
+    if "wall_seconds" in entry:
+        times = f"{entry['wall_seconds'] * 1e6:.1f} ({times})"
+    temp = f" {entry['temp_bytes'] / 2**20:.0f} MiB" if "temp_bytes" in entry else ""
+    return f"{name} {times} µs{temp}"
+
+
+def _standing(record: Record) -> list[str]:
+    """The speed-up that a row is judged by, and how it stands against its goals."""
+    goal = goals.of(record)
+    speedup = results.speedup(record, clock="wall_seconds" if goal is None else "seconds")
+    if isinstance(goal, goals.Mark):
+        speedup = goals.marked_speedup(record)
+    if speedup is None:
+        return []
+    parts = [f"{speedup:.2f}x"]
+    if goal:
+        parts.append(f"{goals.reached(speedup, goal)} ({goal.passing:g}/{goal.target:g})")
+    return parts + goals.breaches(record)
+
+
 def _line(record: Record) -> str:
-    parts = [f"{record['section']}/{record['name']}".ljust(32)]
-    for name, entry in record.get("contenders", {}).items():
-        if "seconds" in entry:
-            parts.append(f"{name} {entry['seconds'] * 1e6:.1f} µs")
-        elif "compile_seconds" in entry:
-            parts.append(f"{name} compiled in {entry['compile_seconds']:.1f} s")
-    if speedup := results.speedup(record):
-        parts.append(f"{speedup:.2f}x")
+    entries = record.get("contenders", {})
+    parts = [record["name"].ljust(22)]
+    parts += (_spell(n, e) for n, e in entries.items() if e.keys() & {"seconds", "compile_seconds"})
+    parts += _standing(record)
+    if (ours := entries.get(OURS, {})).keys() >= {"difference", "compile_seconds"}:
+        parts.append(f"diff {ours['difference']:.1e}")
+        parts.append(f"{len(ours.get('fusions', ()))} fused in {ours['compile_seconds']:.0f} s")
     for name in results.wrong(record):
         parts.append(f"WRONG {name} ({record['contenders'][name]['difference']:.2g})")
     for name, error in results.errors(record).items():
@@ -141,9 +170,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not rows:
         parser.error("Nothing is left to run.")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers need the memory.
+    if options.cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.abspath(options.cache)
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     size = options.size or ("full" if targets.present() else "small")
     settings = (size, options.backend, not options.no_flags, options.torch_mode, options.rounds)
-    print(f"Running {len(rows)} rows at size {size}.", flush=True)
+    print(
+        f"Running {len(rows)} rows at size {size}. Times are by the clock (and by kernels).",
+        flush=True,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         found = _measure(
             [Task(section, name, *settings, scratch) for section, name in rows], options

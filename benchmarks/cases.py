@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import fusion
 from benchmarks.extras import EXTRAS
 from benchmarks.results import BASELINE, FIRST_CALL, OURS, XLA_FLAGS
-from benchmarks.workloads import F32, WORKLOADS, Draw, Workload, int4_group
+from benchmarks.workloads import F32, WORKLOADS, Draw, Workload, catalogue, int4_group
+from fusion import targets
 
 _MODELS = ("llama_decode", "moe_train", "dense_train")
 _INT4_ROWS = (1, 3, 16, 33, 64, 65, 96, 128, 256, 512, 1024, 4096)
@@ -24,7 +25,7 @@ _COPIES = {
     for pieces in (2, 8, 64)
 }
 SECTIONS: dict[str, tuple[str, ...]] = {
-    "workloads": tuple(WORKLOADS),
+    **{subject: tuple(table) for subject, table in catalogue.SUBJECTS.items()},
     "peers": tuple(WORKLOADS),
     "splits": ("dsplit", "dsplit_dot", *_COPIES),
     "int4": tuple(f"int4_{rows}" for rows in _INT4_ROWS),
@@ -33,11 +34,10 @@ SECTIONS: dict[str, tuple[str, ...]] = {
 }
 # Roughly by the time they take to compile. These start first, so that none is the last to end.
 SLOWEST = (
+    *("decoder_train", "lora_train", "vision_train", "f32_train", "pair_stack", "prefill"),
     *("moe_train", "dense_train", "llama_decode", *(name + FIRST_CALL for name in _MODELS)),
     *("moe_grad", "moe", "mlp_grad", "cross_entropy_grad", "lm_head", "ragged", "nearest"),
 )
-# XLA's autotuner takes tens of GB for these, so those with one name compile in turn.
-_TURNS = {"moe": "experts", "moe_grad": "experts", "lm_head": "logits", "nearest": "logits"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +63,15 @@ class Contender:
         options: XLA's options for this compilation alone.
         repack: turns the case's arguments into this program's, outside the timing.
         checked: whether it must give the baseline's result.
+        hand_picked: whether a library's kernel runs its largest products.
     """
 
     fn: Callable[..., Any]
     fuse: bool = False
-    options: Mapping[str, Any] | None = None
-    repack: Callable[..., tuple] = lambda *args: args
+    options: Mapping[str, bool | int] | None = None
+    repack: Callable[..., tuple] | None = None
     checked: bool = True
+    hand_picked: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Case:
         tolerance: the largest relative difference of a right result. That of bf16 programs which
             round in different places is a few times 2**-8.
         result: the part of the output to compare.
-        turn: the name of a lock to hold while XLA compiles the plain program.
+        donated: the positions of donated arguments, whose new values are the last results.
     """
 
     make: Callable[[], tuple]
@@ -89,7 +91,7 @@ class Case:
     flops: int = 0
     tolerance: float = 0.02
     result: Callable[[Any], Any] = lambda output: output
-    turn: str | None = None
+    donated: tuple[int, ...] = ()
 
 
 def _pair(fn: Callable[..., Any]) -> dict[str, Contender]:
@@ -98,7 +100,7 @@ def _pair(fn: Callable[..., Any]) -> dict[str, Contender]:
 
 def _plain_case(workload: Workload, task: Task) -> Case:
     make = functools.partial(workload.args, task.size)
-    return Case(make, _pair(workload.fn), workload.flops(task.size), turn=_TURNS.get(task.name))
+    return Case(make, _pair(workload.fn), workload.flops(task.size))
 
 
 def _flagged(fn: Callable[..., Any], *names: str) -> dict[str, Contender]:
@@ -125,6 +127,18 @@ def _workload(task: Task) -> Case:
         case.contenders.update(_flagged(workload.fn, "XLA sub"))
     case.contenders.update(_tokamax(task.name))
     return case
+
+
+def _reference(task: Task) -> Case:
+    """A workload other than the first twenty."""
+    case = _plain_case(catalogue.ALL[task.name], task)
+    if targets.present():
+        for name, fn in catalogue.PEERS.get(task.name, {}).items():
+            case.contenders[name] = Contender(fn, hand_picked=True)
+    # Differences in rounding add up over a step's layers.
+    tolerance = 0.05 if task.section == "steps" else case.tolerance
+    donated = catalogue.DONATED.get(task.name, ())
+    return dataclasses.replace(case, tolerance=tolerance, donated=donated)
 
 
 def _dsplit(task: Task) -> Case:
@@ -174,7 +188,7 @@ def _int4(task: Task) -> Case:
 
 
 def _model(task: Task) -> Case:
-    from benchmarks.models import MODELS  # Needs Flax and Optax, unlike the other sections.
+    from benchmarks.models import MODELS  # Needs Flax, unlike the other sections.
 
     model = MODELS[task.name.removesuffix(FIRST_CALL)]
     contenders = _pair(model.fn)
@@ -188,6 +202,7 @@ def _model(task: Task) -> Case:
 
 def build(task: Task) -> Case:
     builders: dict[str, Callable[[Task], Case]] = {
+        **dict.fromkeys(catalogue.SUBJECTS, _reference),
         "workloads": _workload,
         "splits": _split,
         "int4": _int4,

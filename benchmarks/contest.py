@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
-import pathlib
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-from filelock import FileLock
+from jax.extend import core
 
 import fusion
-from benchmarks import cases, pool
+from benchmarks import cases, memory
 from benchmarks.cases import Case, Contender, Task
 from benchmarks.pool import Record
-from benchmarks.results import BASELINE, OURS
+from benchmarks.results import BASELINE
 from fusion import oracle, stopwatch, targets
+from fusion.tuning import comparison
+
+_ROUNDING = 2.0**-8  # That of bf16, the coarsest that the cases compute in.
+_AUTOTUNER_COPIES = 3  # XLA's autotuner holds about this many of a product's largest array.
 
 
 def environment(task: Task) -> str:
@@ -30,10 +35,12 @@ def environment(task: Task) -> str:
     return f"{device}, JAX {jax.__version__}, size {task.size}{backend}"
 
 
-def compile_under(lowered: jax.stages.Lowered, options: Any) -> jax.stages.Compiled | None:
+def compile_under(
+    lowered: jax.stages.Lowered, options: Mapping[str, bool | int] | None
+) -> jax.stages.Compiled | None:
     """The compiled program, or `None` if this version of XLA lacks one of the options."""
     try:
-        return lowered.compile(compiler_options=options)
+        return lowered.compile(compiler_options=dict(options or {}))
     except jax.errors.JaxRuntimeError as error:
         if "No such compile option" in str(error):
             return None
@@ -55,6 +62,19 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) for x in leaves) // 8
 
 
+def _largest_product(jaxpr: core.Jaxpr) -> int:
+    """The bytes of the largest operands and result of a product, as XLA would run it."""
+    sizes = [0]
+    for eqn in jaxpr.eqns:
+        sizes += map(_largest_product, core.jaxprs_in_params(eqn.params))
+        if "dot" in eqn.primitive.name:
+            # XLA multiplies every row by every component of a ragged product.
+            components = eqn.invars[2].aval.size if len(eqn.invars) > 2 else 1
+            rows = _bytes([eqn.invars[0].aval, eqn.outvars[0].aval])
+            sizes.append(components * rows + _bytes(eqn.invars[1].aval))
+    return max(sizes)
+
+
 def _choices(fn: Callable[..., Any], args: tuple, backend: str) -> Record:
     report = fusion.explain(fn, *args, backend=backend)
     fusions = [
@@ -64,72 +84,81 @@ def _choices(fn: Callable[..., Any], args: tuple, backend: str) -> Record:
     return {"fusions": fusions, "declined": [str(reason) for reason in report.declined]}
 
 
-def _compile(task: Task, contender: Contender, args: tuple, entry: Record) -> Any:
-    """The program, or `None` if it is skipped. What is known of it so far goes into `entry`."""
+def _lower(task: Task, case: Case, name: str, args: tuple, entry: Record) -> jax.stages.Lowered:
+    contender = case.contenders[name]
     fn = contender.fn
     if contender.fuse:
         fn = fusion.fuse(fn, backend=task.backend, interpret=targets.present() is None)
     start = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fusion.KernelBuildWarning)
-        program = compile_under(jax.jit(fn).lower(*args), contender.options)
+        traced = jax.jit(fn, donate_argnums=case.donated).trace(*args)
+        lowered = traced.lower()
     if unbuilt := [str(w.message)[:600] for w in caught if w.category is fusion.KernelBuildWarning]:
         entry["unbuilt"] = unbuilt
+    entry["compile_seconds"] = entry["lower_seconds"] = time.perf_counter() - start
+    entry["moved_bytes"] = _bytes((args, lowered.out_info))
+    entry["largest_product_bytes"] = _largest_product(traced.jaxpr)
+    return lowered
+
+
+def _compile(
+    task: Task, contender: Contender, lowered: jax.stages.Lowered, entry: Record
+) -> jax.stages.Compiled | None:
+    """The program, or `None` if it is skipped. What is known of it goes into `entry`."""
+    is_plain = not contender.fuse and not contender.hand_picked
+    with memory.reserved(
+        is_plain * _AUTOTUNER_COPIES * entry["largest_product_bytes"], task.scratch
+    ):
+        start = time.perf_counter()
+        program = compile_under(lowered, contender.options)
+        entry["compile_seconds"] += time.perf_counter() - start
+        memory.give_back()
     if program is None:
         entry["skipped"] = f"XLA has no option {', '.join(contender.options or ())}"
-        return None
-    entry["compile_seconds"] = time.perf_counter() - start
-    if memory := program.memory_analysis():
-        entry["temp_bytes"] = temp = memory.temp_size_in_bytes
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        entry["peak_bytes"] = held + temp - memory.alias_size_in_bytes
-    entry["moved_bytes"] = _bytes((args, program.out_info))
-    if contender.fuse:
-        entry |= _choices(contender.fn, args, task.backend)
+    elif sizes := program.memory_analysis():
+        entry["temp_bytes"] = temp = sizes.temp_size_in_bytes
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+        entry["peak_bytes"] = held + temp - sizes.alias_size_in_bytes
+        entry["calls_cublas"] = "__cublas" in (program.as_text() or "")
     return program
 
 
-def _turn(task: Task, case: Case, name: str) -> contextlib.AbstractContextManager[Any]:
-    if case.turn is None or name == OURS:
-        return contextlib.nullcontext()
-    return FileLock(pathlib.Path(task.scratch, f"{case.turn}.lock"))
-
-
-def prepare(task: Task) -> Callable[[], Record]:
-    """Compiles the task's programs. They run only in the function that it returns.
-
-    Until then the process holds no arrays, so each row has the GPU's memory to itself.
-    """
-    case = cases.build(task)
-    args = case.make()
-    entries: dict[str, Record] = {name: {} for name in case.contenders}
-    programs = {}
+def _programs(
+    task: Task, case: Case, args: tuple, entries: dict[str, Record]
+) -> dict[str, jax.stages.Compiled]:
+    """Lowers each contender for `args`, which are only shapes, and compiles them side by side."""
+    own, lowered, programs = {}, {}, {}
     for name, contender in case.contenders.items():
-        with _failure_into(entries[name]), _turn(task, case, name):
-            if program := _compile(task, contender, contender.repack(*args), entries[name]):
-                programs[name] = program
-    structure = jax.tree.structure(args)
+        with _failure_into(entries[name]):
+            own[name] = jax.eval_shape(contender.repack, *args) if contender.repack else args
+            lowered[name] = _lower(task, case, name, own[name], entries[name])
+    memory.give_back()
+    with concurrent.futures.ThreadPoolExecutor(len(case.contenders)) as threads:
+        futures = {
+            name: threads.submit(_compile, task, case.contenders[name], one, entries[name])
+            for name, one in lowered.items()
+        }
+        _compile_helpers(case, lowered.get(BASELINE))
+        for name, future in futures.items():
+            with _failure_into(entries[name]):
+                if case.contenders[name].fuse:
+                    entries[name] |= _choices(case.contenders[name].fn, own[name], task.backend)
+                if program := future.result():
+                    programs[name] = program
+    return programs
+
+
+def _compile_helpers(case: Case, baseline: jax.stages.Lowered | None) -> None:
+    """Compiles what draws the arguments and checks the results, so that timing need not wait."""
+    if baseline is None:
+        return
+    args = case.make()
+    if case.donated:
+        for x in jax.tree.leaves(args):
+            comparison.shaken(x, _ROUNDING)
     del args
-    if BASELINE in programs:
-        compile_comparison(case.result(programs[BASELINE].out_info))
-    gc.collect()  # Flax models hold their arrays in cycles.
-    record = {
-        "environment": environment(task),
-        "flops": case.flops,
-        "tolerance": case.tolerance,
-        "contenders": entries,
-    }
-
-    def measure() -> Record:
-        if BASELINE in case.contenders:
-            # The static parts, such as an optimiser's closures, must be those that were compiled.
-            args = jax.tree.unflatten(structure, jax.tree.leaves(case.make()))
-            _race(case, args, programs, entries, task.rounds)
-            del args
-            gc.collect()
-        return record
-
-    return measure
+    compile_comparison(case.result(baseline.out_info))
 
 
 def compile_comparison(result: Any) -> None:
@@ -139,20 +168,90 @@ def compile_comparison(result: Any) -> None:
         oracle.relative_difference(zeros, zeros)
 
 
-def _race(case: Case, args: tuple, programs: Record, entries: Record, rounds: int) -> None:
-    calls, expected = {}, None
+def prepare(task: Task) -> Callable[[], Record]:
+    """Compiles the task's programs. They run only in the function that it returns.
+
+    Until then the process holds no arrays, so each row has the GPU's memory to itself.
+    """
+    memory.give_back()
+    case = cases.build(task)
+    shapes = jax.eval_shape(case.make)
+    entries: dict[str, Record] = {name: {} for name in case.contenders}
+    programs = _programs(task, case, shapes, entries)
+    memory.give_back()
+    record = {
+        "environment": environment(task),
+        "flops": case.flops,
+        "tolerance": case.tolerance,
+        "contenders": entries,
+    }
+
+    def make() -> tuple:
+        # The static parts, such as an optimiser's closures, must be those that were compiled.
+        return jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(case.make()))
+
+    def measure() -> Record:
+        if BASELINE in case.contenders:
+            _time(_checked(case, make, programs, entries), entries, task.rounds)
+            memory.give_back()
+        return record
+
+    return measure
+
+
+def _stepper(program: jax.stages.Compiled, args: list, donated: tuple[int, ...]) -> Callable:
+    """A call that puts the last results in the place of the `args` that it donated."""
+
+    def step() -> Any:
+        results = program(*args)
+        for distance, position in enumerate(reversed(donated), 1):
+            args[position] = results[-distance]
+        return results
+
+    return step
+
+
+def _checked(
+    case: Case,
+    make: Callable[[], tuple],
+    programs: Mapping[str, jax.stages.Compiled],
+    entries: dict[str, Record],
+) -> dict[str, Callable]:
+    """Runs each program once and compares its result. Returns the calls to time."""
+    args, calls, expected = make(), {}, None
+    state = list(args)  # The contenders take turns to step it.
+
+    def first_result(program: jax.stages.Compiled, own: tuple | list) -> list[jax.Array]:
+        copy = functools.partial(jax.device_put, may_alias=False)
+        spare = [copy(x) if i in case.donated else x for i, x in enumerate(own)]
+        return jax.tree.leaves(case.result(jax.block_until_ready(program(*spare))))
+
+    @functools.cache
+    def perturbed() -> list[jax.Array]:
+        shaken = jax.tree.map(lambda x: comparison.shaken(x, _ROUNDING), args)
+        return first_result(programs[BASELINE], shaken)
+
     for name, program in programs.items():
         contender = case.contenders[name]
         with _failure_into(entries[name]):
-            own = contender.repack(*args)
-            result = case.result(jax.block_until_ready(program(*own)))
+            own = list(contender.repack(*args)) if contender.repack else state
+            result = first_result(program, own)
             if name == BASELINE:
                 expected = result
             elif contender.checked and expected is not None:
-                entries[name]["difference"] = oracle.relative_difference(result, expected)
-            calls[name] = pool.undisturbing(program, *own)
+                rerun = perturbed if case.tolerance else None
+                agreement = comparison.compare(result, expected, rerun, case.tolerance)
+                entries[name] |= agreement._asdict()
+            calls[name] = _stepper(program, own, case.donated)
+    return calls
+
+
+def _time(calls: dict[str, Callable], entries: dict[str, Record], rounds: int) -> None:
+    # Kernel times come first: they are those of a card that the bursts have not yet heated.
     for name, timing in stopwatch.measure(calls, rounds).items():
         entries[name] |= dataclasses.asdict(timing)
+    for name, seconds in stopwatch.wall_clock(calls, rounds).items():
+        entries[name]["wall_seconds"] = seconds
 
 
 def warm_up() -> None:

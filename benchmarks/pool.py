@@ -6,6 +6,7 @@ kernel that faults from taking the other results with it.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import faulthandler
 import multiprocessing
@@ -16,16 +17,15 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 from filelock import FileLock
+
+from benchmarks import memory
 
 type Record = dict[str, Any]
 # Does all the compiling of a task, and returns the function that times it.
 type Prepare = Callable[[Any], Callable[[], Record]]
 
-_PATIENCE = 240.0
-_SETTLE = 0.5  # The driver takes about this long to clear up after the last worker.
-_WIPE_RATE = 1e11  # Bytes a second. The driver wipes freed memory faster than this.
+_PATIENCE = 600.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,25 +38,9 @@ class Team:
     warm_up: Callable[[], None] | None = None
 
 
-def undisturbing(program: jax.stages.Compiled, *args: Any) -> Callable[[], None]:
-    """A call of `program` for the stopwatch, which leaves the GPU idle for the next one.
-
-    A worker frees its memory after each call, and the driver then wipes it in the background. That
-    takes up to a sixth of the bandwidth from whatever runs meanwhile.
-    """
-    memory = program.memory_analysis()
-    freed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
-
-    def call() -> None:
-        jax.block_until_ready(program(*args))
-        time.sleep(freed / _WIPE_RATE)
-
-    return call
-
-
-def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lock: str) -> None:
-    # Workers share one GPU, so each gives memory back as soon as it can.
-    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+def _work(team: Team, tasks: Any, results: Any, gates: Any, deadline: float, lock: str) -> None:
+    timing, leaving = gates
+    memory.use_pool()
     ready = []
     while time.time() < deadline and (task := tasks.get()) is not None:
         faulthandler.dump_traceback_later(min(_PATIENCE, deadline - time.time() + 40), exit=True)
@@ -71,13 +55,15 @@ def _work(team: Team, tasks: Any, results: Any, timing: Any, deadline: float, lo
     results.put(os.getpid())
     timing.wait()
     with FileLock(lock):
-        time.sleep(_SETTLE)
         for task, measure in ready:
             faulthandler.dump_traceback_later(60, exit=True)
             try:
                 results.put({"task": task, **measure()})
             except Exception:
                 results.put({"task": task, "error": traceback.format_exc()[-1500:]})
+    faulthandler.cancel_dump_traceback_later()
+    results.put(os.getpid())
+    leaving.wait()  # The driver's clearing up after a process would slow another's timing.
     results.close()
     results.join_thread()
     os._exit(0)  # Quicker than tearing CUDA down.
@@ -98,23 +84,24 @@ def run_teams(
 ) -> Iterator[Record]:
     """`run`, for kinds of task that cannot share a process."""
     context = multiprocessing.get_context("spawn")
-    results, timing = context.Queue(), context.Event()
+    results, gates = context.Queue(), (context.Event(), context.Event())
     queues = [context.Queue() for _ in teams]
     workers = []
     for team, pending in zip(teams, queues, strict=True):
         for task in (*team.tasks, *[None] * team.jobs):
             pending.put(task)
         pending.cancel_join_thread()
-        arguments = (team, pending, results, timing, time.time() + seconds, lock)
+        arguments = (team, pending, results, gates, time.time() + seconds, lock)
         count = min(team.jobs, len(team.tasks))
         workers += [context.Process(target=_work, args=arguments) for _ in range(count)]
     for worker in workers:
         worker.start()
-    prepared: set[int] = set()
+    arrivals: collections.Counter[int | None] = collections.Counter()  # At the gates.
     while True:
         alive = {worker.pid for worker in workers if worker.is_alive()}
-        if alive <= prepared:
-            timing.set()
+        for passed, gate in enumerate(gates):
+            if all(arrivals[pid] > passed for pid in alive):
+                gate.set()
         try:
             result = results.get(timeout=0.2)
         except queue.Empty:
@@ -122,7 +109,7 @@ def run_teams(
                 return
             continue
         if isinstance(result, int):
-            prepared.add(result)
+            arrivals[result] += 1
         elif "compiled" in result:
             on_compiled(result["compiled"])
         else:

@@ -2,7 +2,7 @@
 
 A file is a JSON list with one record for each row. A record has `section` and `name`, and then
 either `error`, or `environment`, `tolerance` and `contenders`. Each contender has either `error`,
-`skipped`, or its measurements: `seconds`, `kernels`, `difference`, `compile_seconds` and so on.
+`skipped`, or its measurements: `seconds` (its kernels'), `wall_seconds`, `difference` and so on.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from benchmarks.pool import Record
 
-BASELINE, OURS = "jax.jit", "fuse"
+BASELINE, OURS, CUDNN = "jax.jit", "fuse", "cudnn"
 FIRST_CALL = ":first_call"
 XLA_FLAGS = {
     "XLA v2": "xla_gpu_experimental_gemm_fusion_v2",
@@ -39,8 +39,11 @@ def load(paths: Iterable[pathlib.Path]) -> Results:
 
 def wrong(record: Record) -> list[str]:
     """The contenders whose result is not the baseline's."""
-    contenders = record.get("contenders", {}).items()
-    return [name for name, c in contenders if not c.get("difference", 0) <= record["tolerance"]]
+    return [
+        name
+        for name, entry in record.get("contenders", {}).items()
+        if not entry.get("agrees", entry.get("difference", 0) <= record["tolerance"])
+    ]
 
 
 def errors(record: Record) -> dict[str, str]:
@@ -60,15 +63,21 @@ def is_faulty(record: Record) -> bool:
     return bool(missing or wrong(record) or unbuilt(record))
 
 
-def seconds(record: Record, name: str) -> float | None:
+def seconds(record: Record, name: str, clock: str = "seconds") -> float | None:
     """A contender's time, if it has one and its result was not wrong."""
-    time = record.get("contenders", {}).get(name, {}).get("seconds")
+    time = record.get("contenders", {}).get(name, {}).get(clock)
     return time if time and name not in wrong(record) else None
 
 
-def speedup(record: Record) -> float | None:
-    plain, ours = seconds(record, BASELINE), seconds(record, OURS)
-    return plain / ours if plain and ours else None
+def speedup(record: Record, over: str = BASELINE, clock: str = "seconds") -> float | None:
+    other, ours = seconds(record, over, clock), seconds(record, OURS, clock)
+    return other / ours if other and ours else None
+
+
+def is_slower(record: Record) -> bool:
+    """Whether `fuse` takes over 3% and over 2 µs longer than `jax.jit`, by the wall clock."""
+    plain, ours = (seconds(record, name, "wall_seconds") for name in (BASELINE, OURS))
+    return bool(plain and ours and ours > max(1.03 * plain, plain + 2e-6))
 
 
 def peers(results: Results, name: str) -> dict[str, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 
 import fusion
-from benchmarks import pool, shapes
+from benchmarks import memory, pool, shapes
 from fusion import oracle, stopwatch
 from fusion.plan import chooser
 from fusion.plan.chooser import Candidate
@@ -27,7 +28,7 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
     fn, args = shapes.case(name)
     plain = jax.jit(fn).lower(*args).compile()
     expected = plain(*args)
-    calls: dict[Any, Any] = {"xla": pool.undisturbing(plain, *args)}
+    calls: dict[Any, Any] = {"xla": functools.partial(plain, *args)}
     variants: dict[Any, dict[str, Any]] = {"xla": {}}
     for rank in ranks:
         chosen: dict[str, Candidate] = {}
@@ -51,15 +52,18 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
             if c.config
         ]
         compiled = lowered.compile()
-        calls[rank] = pool.undisturbing(compiled, *args)
+        calls[rank] = functools.partial(compiled, *args)
         variants[rank] = {
             "chosen": kernels,
             "error": oracle.relative_difference(compiled(*args), expected),
         }
 
+    memory.give_back()
+
     def measure() -> pool.Record:
         for rank, timing in stopwatch.measure(calls, rounds=3).items():
             variants[rank] |= dataclasses.asdict(timing)
+        memory.give_back()
         return {"variants": variants}
 
     return measure

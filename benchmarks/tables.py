@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks import goals, results
 from benchmarks.pool import Record
-from benchmarks.results import BASELINE, FIRST_CALL, OURS, XLA_FLAGS, Results
+from benchmarks.results import BASELINE, CUDNN, FIRST_CALL, OURS, XLA_FLAGS, Results
+from benchmarks.workloads.catalogue import SUBJECTS
 
 _NONE = "-"
 _MIB = 1 << 20
@@ -32,12 +34,12 @@ def _ratio(a: float | None, b: float | None = 1) -> str:
     return f"{a / b:.2f}x" if a and b else _NONE
 
 
-def _time(record: Record, name: str) -> str:
+def _time(record: Record, name: str, clock: str = "seconds") -> str:
     if name in results.wrong(record):
         return "**wrong**"
     if results.errors(record).keys() & {"row", name}:
         return "failed"
-    return _microseconds(results.seconds(record, name))
+    return _microseconds(results.seconds(record, name, clock))
 
 
 def _times(record: Record) -> list[str]:
@@ -65,12 +67,9 @@ def _plan(record: Record) -> str:
     return ", ".join(f"{count} {backend}" for backend, count in counts.items()) or _NONE
 
 
-def _verdict(speedup: float | None, goal: goals.Goal) -> str:
-    if speedup is None:
-        return _NONE
-    if speedup < goal.passing:
-        return "**neither**"
-    return "target" if speedup >= goal.target else "pass"
+def _verdict(speedup: float | None, goal: goals.Goal | goals.Mark) -> str:
+    reached = goals.reached(speedup, goal) or _NONE
+    return "**neither**" if reached == "neither" else reached
 
 
 def _reference_rows(found: Results) -> dict[str, Record]:
@@ -108,6 +107,23 @@ def workloads(found: Results) -> str:
         rows.append([f"`{name}`", *_times(record), *aims, _microseconds(floor), over])
     header = ["workload", *_TIMES, "pass", "target", "reaches", "floor", "over floor"]
     return _table(header, rows, records.values()) + _summary(found)
+
+
+def _marked(subject: str, found: Results) -> str:
+    """A table of workloads that go by the wall clock."""
+    records, rows = results.section(found, subject), []
+    names = [BASELINE, *[CUDNN] * any(CUDNN in r.get("contenders", {}) for r in records.values())]
+    for name in (name for name in goals.MARKS if name in records):
+        record, mark = records[name], goals.MARKS[name]
+        times = [_time(record, c, "wall_seconds") for c in (*names, OURS)] + [_time(record, OURS)]
+        speedup = goals.marked_speedup(record)
+        gain = _ratio(speedup) + " cuDNN" * (mark.over == CUDNN) + " \\*" * mark.by_kernels
+        aims = [f"{mark.passing:g}", f"{mark.target:g}", _verdict(speedup, mark)]
+        temps = [*_both(record, "temp_bytes", _MIB), str(mark.temp_mib)]
+        rows.append([f"`{name}`", *times, gain, *aims, *temps])
+    header = ["workload", *["`jax.jit`", "cuDNN"][: len(names)], "`fuse`", "its kernels"]
+    header += ["speed-up", "pass", "target", "reaches", "temp, `jax.jit`", "temp, `fuse`", "limit"]
+    return _table(header, rows, records.values())
 
 
 def peers(found: Results) -> str:
@@ -178,4 +194,4 @@ def models(found: Results) -> str:
 
 TABLES: dict[str, Callable[[Results], str]] = {
     table.__name__: table for table in (workloads, peers, costs, splits, int4, extras, models)
-}
+} | {subject: functools.partial(_marked, subject) for subject in SUBJECTS if subject != "workloads"}

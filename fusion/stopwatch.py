@@ -1,4 +1,4 @@
-"""Times compiled programs: by their kernels on a GPU, and by the clock elsewhere."""
+"""Times compiled programs: by their kernels, and by the wall clock."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from fusion import compat, targets
 
 _FLUSH_BYTES = 128 << 20  # More than any L2.
+_BURST_SECONDS, _LONGEST_BURST = 0.03, 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,28 @@ def measure[K](calls: Mapping[K, Callable[[], Any]], rounds: int = 5) -> dict[K,
     if len(timings) != len(turns):
         raise RuntimeError(f"The profiler saw {len(timings)} calls, where {len(turns)} were made.")
     return {name: _median(timings[i :: len(calls)]) for i, name in enumerate(calls)}
+
+
+def _burst(call: Callable[[], object], count: int) -> float:
+    """The seconds for each of `count` calls, made back to back."""
+    start = time.perf_counter()
+    for _ in range(count - 1):
+        call()
+    jax.block_until_ready(call())
+    return (time.perf_counter() - start) / count
+
+
+def wall_clock[K](calls: Mapping[K, Callable[[], object]], rounds: int = 5) -> dict[K, float]:
+    """The seconds of each call, as the median of `rounds` bursts that take turns.
+
+    It counts what a user's stopwatch does: launch gaps, the host's time and throttling.
+    """
+    counts = {}
+    for name, call in calls.items():
+        first = _burst(call, 1)
+        counts[name] = min(round(_BURST_SECONDS / first) + 1, _LONGEST_BURST)
+    bursts = [{name: _burst(calls[name], counts[name]) for name in calls} for _ in range(rounds)]
+    return {name: statistics.median(burst[name] for burst in bursts) for name in calls}
 
 
 def _median(timings: Sequence[Timing]) -> Timing:

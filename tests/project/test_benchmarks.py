@@ -11,7 +11,7 @@ from benchmarks import __main__ as command
 from benchmarks import cases, contest, goals, report, results
 from benchmarks.cases import SECTIONS, Case, Contender, Task
 from benchmarks.models import MODELS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, catalogue
 from examples import demo
 from fusion import targets
 
@@ -31,7 +31,7 @@ def table(page, name):
 
 def test_the_command_measures_checks_and_reports(tmp_path):
     out = tmp_path / "results.json"
-    rows = ["int4_decode"]
+    rows = ["int4_decode", "adam_update"]
     flags = ["--size=small", "--backend=triton", "--jobs=1", "--rounds=1", "--no-flags"]
     assert command.main([*rows, *flags, f"--out={out}", f"--docs={tmp_path}"]) == 0
     found = results.load([out])
@@ -44,6 +44,14 @@ def test_the_command_measures_checks_and_reports(tmp_path):
     assert moved == 384 * 160 // 2 + 2 * (3 * 160 + 5 * 384 + 5 * 160)
     page = (tmp_path / "performance.md").read_text()
     assert "1 triton" in table(page, "costs")
+    # Each call donates the last one's results.
+    step = found["writes", "adam_update"]["contenders"]
+    assert step["fuse"]["agrees"] and step["jax.jit"]["wall_seconds"] > 0
+    assert (
+        step["jax.jit"]["peak_bytes"]
+        < step["jax.jit"]["moved_bytes"] + step["jax.jit"]["temp_bytes"]
+    )
+    assert "`adam_update`" in table(page, "writes")
 
 
 def test_a_contender_that_is_wrong_fails_or_is_skipped_costs_no_other(monkeypatch):
@@ -106,6 +114,18 @@ def test_the_report_merges_files_shows_losses_and_keeps_other_tables(tmp_path):
         assert xml.etree.ElementTree.parse(tmp_path / chart).getroot().tag.endswith("svg")
 
 
+def test_a_row_is_judged_by_its_own_clock_peer_and_memory_limit():
+    row = record("attention", "causal_attention", plain=6000, fuse=400, cudnn=600)
+    for name, wall in {"jax.jit": 6000e-6, "fuse": 500e-6, "cudnn": 500e-6}.items():
+        row["contenders"][name] |= {"wall_seconds": wall, "temp_bytes": 40 << 20}
+    assert goals.reached(goals.marked_speedup(row), goals.of(row)) == "pass"
+    assert goals.breaches(row) == ["TEMP OVER 16 MiB"]
+    row["contenders"]["fuse"] |= {"calls_cublas": True, "wall_seconds": 6200e-6}
+    assert goals.breaches(row) == ["SLOWER THAN jax.jit"]
+    short = row | {"section": "writes", "name": "thin_gelu"}
+    assert goals.marked_speedup(short) == pytest.approx(15)
+
+
 def test_bad_input_is_quoted(tmp_path, capsys):
     with pytest.raises(SystemExit):
         command.main(["swigloo"])
@@ -122,6 +142,8 @@ def test_names_select_rows():
         "moe_train:first_call",
     ]
     assert set(MODELS) < set(SECTIONS["models"]) and list(goals.GOALS) == list(WORKLOADS)
+    assert goals.GOALS.keys() | goals.MARKS.keys() == catalogue.ALL.keys()
+    assert command.select(["cross_entropy_grad"]) == [("chains", "cross_entropy_grad")]
 
 
 @pytest.mark.parametrize("section", ["splits", "int4", "extras"])
@@ -131,7 +153,8 @@ def test_each_contender_gives_the_baselines_types_at_full_size(section):
         args = jax.eval_shape(case.make)
         checked = [c for c in case.contenders.values() if c.checked]
         baseline, *others = (
-            jax.eval_shape(c.fn, *jax.eval_shape(c.repack, *args)) for c in checked
+            jax.eval_shape(c.fn, *(jax.eval_shape(c.repack, *args) if c.repack else args))
+            for c in checked
         )
         assert others and all(other == baseline for other in others)
 

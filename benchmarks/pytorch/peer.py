@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import contest
+from benchmarks import contest, memory
 from benchmarks.cases import Case, Task
 from benchmarks.pool import Record
 from benchmarks.workloads import WORKLOADS
@@ -31,12 +31,12 @@ def prepare(task: Task) -> Callable[[], Record]:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Every core has a worker already.
     import torch  # Optional, and slow to import.
 
-    from benchmarks import torch_stopwatch, torch_workloads
+    from benchmarks.pytorch import stopwatch, workloads
 
     device = "cuda" if targets.present() else "cpu"
     workload = WORKLOADS[task.name]
     args = workload.args(task.size)
-    call = torch_workloads.bind(task.name, jax.device_get(args), device, task.torch_mode)
+    call = workloads.bind(task.name, jax.device_get(args), device, task.torch_mode)
     lowered = jax.jit(workload.fn).lower(*args)
     del args
     start = time.perf_counter()
@@ -46,6 +46,7 @@ def prepare(task: Task) -> Callable[[], Record]:
     # The reference is not timed, and tuning it would take both time and memory.
     reference = contest.compile_under(lowered, {"xla_gpu_autotune_level": 0}) or lowered.compile()
     contest.compile_comparison(reference.out_info)
+    memory.give_back()
 
     def measure() -> Record:
         expected = jax.tree.leaves(reference(*workload.args(task.size)))
@@ -54,9 +55,11 @@ def prepare(task: Task) -> Callable[[], Record]:
         entry = {
             "compile_seconds": compile_seconds,
             "difference": oracle.relative_difference(result, expected),
-            **torch_stopwatch.measure(call, device, task.rounds),
+            **stopwatch.measure(call, device, task.rounds),
         }
         torch.cuda.empty_cache()
+        del expected, result
+        memory.give_back()
         versions = f'PyTorch {torch.__version__}, `mode="{task.torch_mode}"`'
         return {
             "environment": f"{contest.environment(task)}, {versions}",

@@ -1,0 +1,1 @@
+"""The first twenty workloads under `torch.compile`, as a peer."""
