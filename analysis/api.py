@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from analysis import compat, idioms
+from analysis import idioms
 from analysis.grow.driver import Fused, fuse_products, reason
 from analysis.grow.growth import PARTS
 from analysis.ir import pointers
@@ -19,7 +19,9 @@ from analysis.ir.index import Index
 from analysis.ir.nodes import Load
 from analysis.ir.pointers import Advance, Fragment
 from analysis.ir.terms import find
-from analysis.program.graph import Graph, Value
+from analysis.program.graph import Graph, Op, Value
+from analysis.program.tracing import Function, PyTree, is_array, trace
+from analysis.program.walk import walk
 from analysis.reasons import Reason
 
 
@@ -93,7 +95,7 @@ class Fusion:
                 a: n for a, n in gemm.extents.items() if a not in without and (n > 1 or a in "bmn")
             }
 
-        def loads(role: str, roots: Any, extents: dict[str, int]) -> Iterator[Access]:
+        def loads(role: str, roots: object, extents: dict[str, int]) -> Iterator[Access]:
             for load in find(roots, Load):
                 array = load.array
                 yield Access(role, gemm.inputs[array], self.arguments[array], load.address, extents)
@@ -127,7 +129,7 @@ class Analysis:
     declined: tuple[Reason, ...]
 
 
-def describe(fused: Fused[Any], arguments: Sequence[Value]) -> dict[str, Any]:
+def describe[T](fused: Fused[T], arguments: Sequence[Value]) -> dict[str, Any]:
     """The fields of a `Fusion`."""
     place = {value: i for i, value in enumerate(arguments)}
     return {
@@ -141,57 +143,37 @@ def describe(fused: Fused[Any], arguments: Sequence[Value]) -> dict[str, Any]:
     }
 
 
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf of the arguments is traced. Others reach the function as they are."""
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
+def analyze(fn: Function, *args: PyTree, **kwargs: PyTree) -> Analysis:
+    """Finds the largest legal fusion around each product of `fn`, whatever it would cost.
+
+    Arguments may be `jax.ShapeDtypeStruct`s. For a program from `load_hlo` they may be left out.
+    """
+    fusions: list[Fusion] = []
+    declined: list[Reason] = []
+    decisions: dict[Hashable, object] = {}
+
+    def visit(jaxpr: core.Jaxpr, around: tuple[Op, ...]) -> Graph:
+        graph = Graph(jaxpr)
+        idioms.restate(graph)
+        fused, left = fuse_products(graph, lambda grow: (grow(PARTS), None), decisions)
+        fusions.extend(Fusion(**describe(f, () if around else graph.inputs)) for f in fused)
+        declined.extend(left)
+        return graph
+
+    walk(trace(fn, args, kwargs), visit)
+    return Analysis(tuple(fusions), tuple(declined))
 
 
-def close_over_static(
-    fn: Callable[..., Any], args: Sequence[Any]
-) -> tuple[Callable[..., Any], list[Any]]:
+def close_over_static(fn: Function, args: Sequence[PyTree]) -> tuple[Function, list[jax.Array]]:
     """`fn` as a function of the array leaves of `args`, and those leaves."""
     leaves, tree = jax.tree.flatten(tuple(args))
 
-    def on_arrays(*arrays: Any) -> Any:
+    def on_arrays(*arrays: jax.Array) -> PyTree:
         fed = iter(arrays)
         return fn(*jax.tree.unflatten(tree, [next(fed) if is_array(x) else x for x in leaves]))
 
     return on_arrays, array_leaves(leaves)
 
 
-def array_leaves(tree: Any) -> list[Any]:
+def array_leaves(tree: PyTree) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_array(leaf)]
-
-
-def trace(fn: Callable[..., Any], args: Sequence[Any]) -> core.Jaxpr:
-    """The jaxpr of `fn` from the array leaves of `args` to those of its result."""
-    on_arrays, arrays = close_over_static(fn, args)
-    return compat.trace(lambda *arrays: array_leaves(on_arrays(*arrays)), arrays)
-
-
-# Primitives whose bodies run on whole arrays, as their caller does.
-_CONTROL_FLOW = frozenset({"scan", "while", "cond", "remat2", "shard_map", "jit"})
-
-
-def bodies(primitive: core.Primitive, params: Any) -> list[core.Jaxpr]:
-    """The jaxprs of an operation in which products are fused too."""
-    return list(core.jaxprs_in_params(params)) if primitive.name in _CONTROL_FLOW else []
-
-
-def analyze(fn: Callable[..., Any], *args: Any) -> Analysis:
-    """Finds the largest legal fusion around each product of `fn(*args)`, whatever it would cost.
-
-    Arguments may be `jax.ShapeDtypeStruct`s. For a program from `load_hlo` they may be left out.
-    """
-    fusions: list[Fusion] = []
-    declined: list[Reason] = []
-    top = trace(fn, args or getattr(fn, "arg_specs", ()))
-    pending, decisions = [top], dict[Any, Any]()
-    for jaxpr in pending:
-        graph = Graph(jaxpr)
-        idioms.restate(graph)
-        fused, left = fuse_products(graph, lambda grow: (grow(PARTS), None), decisions)
-        fusions += (Fusion(**describe(f, graph.inputs if jaxpr is top else ())) for f in fused)
-        declined += left
-        pending += (body for op in graph.ops for body in bodies(op.primitive, op.params))
-    return Analysis(tuple(fusions), tuple(declined))

@@ -1,5 +1,6 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,22 +8,44 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src import checkify as _checkify
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+
+MISSING: list[str] = []
+"""The private names that this release of JAX does not have where they were."""
+
+
+def private(module: str, name: str) -> Any:
+    """A private name of JAX's. If it has moved this is None, and nothing is fused."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        MISSING.append(f"{module}.{name}")
+        return None
+
+
+def describe_missing() -> str:
+    return f"JAX {jax.__version__} has no {' or '.join(MISSING)}, which jax-gemm-fusion needs"
+
+
+checkify_jaxpr = private("jax._src.checkify", "checkify_jaxpr")
+_error_checks = private("jax._src.checkify", "error_checks")
+
+
+def register_check_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
+    """The table of `checkify` rules is private."""
+    if not MISSING:
+        _error_checks[primitive] = rule
 
 
 def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array]) -> None:
-    """Makes `checkify` run `checked` in place of a primitive that has one result.
-
-    The table of `checkify` rules is private.
-    """
+    """Makes `checkify` run `checked` in place of a primitive that has one result."""
 
     def rule(ctx: Any, error: Any, enabled_errors: Any, *args: jax.Array, **params: Any) -> Any:
         jaxpr = jax.make_jaxpr(partial(checked, **params))(*args)
-        error, (result,) = _checkify.checkify_jaxpr(ctx, jaxpr, enabled_errors, error, *args)
+        error, (result,) = checkify_jaxpr(ctx, jaxpr, enabled_errors, error, *args)
         return error, result
 
-    _checkify.error_checks[primitive] = rule
+    register_check_rule(primitive, rule)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:

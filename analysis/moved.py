@@ -28,3 +28,11 @@ def forward(package: str, moves: Mapping[str, str]) -> None:
     """Makes each former module of `package` another name for the module that it became."""
     paths = {f"{package}.{old}": f"{package}.{new}" for old, new in moves.items()}
     sys.meta_path.append(_Forwarder(paths))
+
+    def attribute(name: str) -> ModuleType:
+        if name not in moves:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return importlib.import_module(f"{package}.{name}")
+
+    # Importing a package used to make its modules its attributes, as in `fusion.planning.choose`.
+    vars(sys.modules[package])["__getattr__"] = attribute

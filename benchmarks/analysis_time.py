@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 
 import fusion
+from analysis.program import tracing as tracer
 from fusion.options import Options
 from fusion.plan.planner import make_plan
-from fusion.staging import calls
 from fusion.targets import Target
 from pallas_kernels.device import H100
 
@@ -69,7 +69,7 @@ def _timed[T](fn: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, float
 
 
 def measure(depth: int, backend: str, lower: bool, profile: bool) -> dict[str, float]:
-    jaxpr, tracing = _timed(calls.trace, train_step, arguments(depth))
+    jaxpr, tracing = _timed(tracer.trace, train_step, arguments(depth))
     decisions: dict[Any, Any] = {}
     profiler = cProfile.Profile()
     with profiler if profile else contextlib.nullcontext():

@@ -6,7 +6,6 @@ forward(
     "fusion",
     {
         "mutation": "staging.mutation",
-        "flax_graphs": "staging.flax_graphs",
         "lowering": "region.lowering",
         "residuals": "region.residuals",
         "losses": "region.losses",

@@ -9,8 +9,8 @@ from typing import Any, overload
 import jax
 
 from fusion.options import NotFusedError, Options
-from fusion.region import lowering, primitive, residuals  # noqa: F401  # Two only register rules.
-from fusion.staging import calls  # Two only register rules.
+from fusion.region import lowering, residuals  # noqa: F401  # They register the region's rules.
+from fusion.staging import calls
 
 
 @overload
@@ -40,22 +40,12 @@ def fuse(
     if not callable(fn):
         raise TypeError(f"fuse takes a function, but got {fn!r}.")
 
-    function, owner = calls.unbind(fn)
-
-    def staged(given: calls.Arguments, *arrays: Any) -> tuple[calls.Results, list[Any]]:
-        flat = calls.FlatFunction(function, given)
-        # `jax.debug_nans` calls again with values, to find the operation and the line at fault.
-        is_rerun = bool(arrays) and not isinstance(arrays[0], jax.core.Tracer)
-        outputs = flat(*arrays) if is_rerun else primitive.call(flat, arrays, options)
-        return flat.results, outputs
-
-    staged.__name__ = staged.__qualname__ = calls.name_of(function)
-    jitted = jax.jit(staged)
+    staged = calls.in_region(fn, options)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         if not jax.config.jax_disable_jit:
-            return calls.call(jitted, (*owner, *args), kwargs)
+            return staged(*args, **kwargs)
         if strict:
             raise NotFusedError(
                 "Under jax.disable_jit each operation runs by itself, so nothing is fused. "

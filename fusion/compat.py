@@ -1,18 +1,26 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
 import ctypes
+import functools
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax._src import checkify as _checkify
-from jax._src.interpreters import ad as _ad
-
-# Resolves a precision against `jax_default_matmul_precision`, as `lax.dot_general` does.
-from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+
+from analysis.compat import checkify_jaxpr, private, register_check_rule
+
+_linearize_jaxpr = private("jax._src.interpreters.ad", "linearize_jaxpr")
+_linearizations = private("jax._src.interpreters.ad", "primitive_linearizations")
+
+
+def canonicalize_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
+    """Resolves a precision against `jax_default_matmul_precision`, which only a product does."""
+    vector = jax.ShapeDtypeStruct((1,), "float32")
+    jaxpr = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(vector)
+    return jaxpr.eqns[-1].params["precision"]
 
 
 def slice_in_dim(x: jax.Array, start: int, stop: int, axis: int) -> jax.Array:
@@ -44,7 +52,7 @@ class Linearized(NamedTuple):
 
 def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized:
     """What JAX's own rule for a call starts from. No public function returns both halves."""
-    forward, types, nonzero_out, forwarded, tangent = _ad.linearize_jaxpr(
+    forward, types, nonzero_out, forwarded, tangent = _linearize_jaxpr(
         jaxpr,
         nonzero,
         allow_fwds=[False] * len(jaxpr.consts) + [True] * len(nonzero),
@@ -68,24 +76,20 @@ def unmarked(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=vars(eqn.primitive)["prim"]) if is_marked else eqn
 
 
-def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """The table of linearisation rules is private."""
-    _ad.primitive_linearizations[primitive] = rule
+def replace_linearization(primitive: Primitive, rule: Callable[..., object]) -> None:
+    """Gives a primitive a rule that takes its former rule first. Their table is private."""
+    if _linearizations is not None:
+        _linearizations[primitive] = functools.partial(rule, _linearizations[primitive])
 
 
 def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any]]) -> None:
-    """Makes `checkify` look inside a call, and run the checked body by `call(fn, args, **params)`.
-
-    The table of `checkify` rules is private.
-    """
+    """Makes `checkify` look inside a call, and run its checked body by `call`."""
 
     def rule(ctx: Any, error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
         trees: list[Any] = []
 
         def checked(*args: Any) -> list[Any]:
-            after, results = _checkify.checkify_jaxpr(
-                ctx, params["call_jaxpr"], enabled, error, *args
-            )
+            after, results = checkify_jaxpr(ctx, params["call_jaxpr"], enabled, error, *args)
             leaves, tree = jax.tree.flatten((after, list(results)))
             trees.append(tree)
             return leaves
@@ -93,7 +97,7 @@ def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any
         leaves = call(checked, args, **params)
         return trees[0].unflatten(leaves)
 
-    _checkify.error_checks[primitive] = rule
+    register_check_rule(primitive, rule)
 
 
 def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:

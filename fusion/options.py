@@ -12,7 +12,7 @@ class NotFusedError(RuntimeError):
 
 
 class KernelBuildWarning(RuntimeWarning):
-    """A kernel failed to build, which is a bug, and XLA ran its product instead."""
+    """Planning, building or assembling a kernel failed, and XLA ran that part instead."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,5 +11,10 @@ import jax  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_configure(config):
+    # Under "auto" a fault in the library is only a warning, which no test may pass by.
+    config.addinivalue_line("filterwarnings", "error::fusion.KernelBuildWarning")
+
+
 def pytest_addoption(parser):
     parser.addoption("--hlo-corpus", help="a folder of XLA's test modules, with their index.json")

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from analysis.grow.growth import Growth, grow
 from analysis.grow.site import Site
 from analysis.program.graph import Graph, Op, Value, release
+from analysis.program.walk import out_of_reach
 from analysis.reasons import Reason, Refusal
 from analysis.rules import products, reductions, support
 
@@ -125,4 +126,10 @@ def fuse_products[T](
             *(other for other in window if other in site.waiting),
         ]
     graph.prune()
-    return fused, list(declined.values())
+    return fused, [*declined.values(), *(reason(*hidden) for hidden in out_of_reach(graph))]
+
+
+def leave_products(graph: Graph, refusal: Refusal) -> list[Reason]:
+    """What `fuse_products` would say if every choice were `refusal`."""
+    own = ((op, support.obstacle(op) or refusal) for op in graph.ops if op.name in products.NAMES)
+    return [reason(op, why) for op, why in (*own, *out_of_reach(graph))]

@@ -19,6 +19,9 @@ from analysis import compat, dtypes
 for _package in ("analysis", "fusion", "pallas_kernels"):
     source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[2] / _package))
 
+# The name of the call primitive that `fusion.fuse` puts around a function.
+REGION = "fuse"
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
@@ -120,7 +123,7 @@ def transparent_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
     match eqn.primitive.name:
         case "jit" if compat.is_plain_jit(eqn):
             return eqn.params["jaxpr"]
-        case "custom_jvp_call" | "custom_vjp_call" | "closed_call" | "eval_jaxpr":
+        case "custom_jvp_call" | "custom_vjp_call" | "closed_call" | "eval_jaxpr" | "fuse":
             return eqn.params["call_jaxpr"]
         case "remat2" if not (eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"])):
             return eqn.params["jaxpr"]

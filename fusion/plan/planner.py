@@ -12,10 +12,10 @@ from typing import Any
 from jax.extend import core
 
 from analysis import idioms
-from analysis.grow.driver import Fused, fuse_products
-from analysis.grow.growth import Growth
-from analysis.program.graph import Graph, transparent_body
-from analysis.reasons import Reason
+from analysis.grow.driver import Fused, fuse_products, leave_products
+from analysis.program.graph import REGION, Graph, transparent_body
+from analysis.reasons import Reason, Refusal
+from fusion import failures
 from fusion.options import Options
 from fusion.plan import chooser, scans
 from fusion.plan.chooser import Choice
@@ -55,18 +55,22 @@ def make_plan(
     decisions: dict[Hashable, Any] | None = None,
 ) -> Plan:
     def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-        if eqn.primitive.name == "fuse":  # One with other options keeps them.
+        if eqn.primitive.name == REGION:  # One with other options keeps them.
             return eqn.params["call_jaxpr"] if eqn.params["options"] == options else None
         return transparent_body(eqn)
 
-    def refuse(grow: Any) -> tuple[Growth, Choice]:
-        assert target.refusal is not None
-        raise target.refusal
+    def left_to_xla(refusal: Refusal) -> Plan:
+        graph = Graph(jaxpr, inline)
+        return Plan(graph, [], leave_products(graph, refusal))
 
-    graph = Graph(jaxpr, inline)
-    if target.refusal:
-        return Plan(graph, *fuse_products(graph, refuse, {}))
-    scans.read_in_place(graph, inline)
-    idioms.restate(graph)
-    choose = functools.partial(chooser.choose, options=options, device=target.device)
-    return Plan(graph, *fuse_products(graph, choose, {} if decisions is None else decisions))
+    def planned() -> Plan:
+        graph = Graph(jaxpr, inline)
+        scans.read_in_place(graph, inline)
+        idioms.restate(graph)
+        choose = functools.partial(chooser.choose, options=options, device=target.device)
+        guarded = failures.refusing("planning a product", options, choose)
+        return Plan(graph, *fuse_products(graph, guarded, {} if decisions is None else decisions))
+
+    if refusal := failures.unsupported_jax(options) or target.refusal:
+        return left_to_xla(refusal)
+    return failures.attempt("planning a function", options, planned, left_to_xla)

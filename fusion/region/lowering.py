@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,15 +17,14 @@ from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, evaluate
 from analysis.reasons import Refusal
 from analysis.rules import products
-from fusion import targets
-from fusion.options import KernelBuildWarning, NotFusedError, Options
+from fusion import failures, targets
+from fusion.options import NotFusedError, Options
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
 from fusion.region import primitive
 from pallas_kernels import backends
 from pallas_kernels.device import H100
-from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch
 
 _DULL = {
@@ -80,31 +78,39 @@ def _on_each_shard(decision: Decision[Choice], kernel: Any) -> Any:
     )
 
 
-def _lower_kernel(ctx: mlir.LoweringRuleContext, *args: Any, decision: Decision[Choice]) -> Any:
+def _lower_either(
+    what: str,
+    options: Options,
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[mlir.ir.Value],
+    ours: Callable[..., Sequence[jax.Array]],
+    plain: Callable[..., Sequence[jax.Array]],
+) -> Sequence[mlir.ir.Value]:
+    """Lowers `ours`. If that fails under "auto", takes back what it emitted and lowers `plain`."""
+    operations = mlir.ir.InsertionPoint.current.block.operations
+    count = len(operations)
+
+    def start_again(_: Refusal) -> Sequence[mlir.ir.Value]:
+        for operation in reversed(list(operations)[count:]):
+            operation.erase()
+        return mlir.lower_fun(plain)(ctx, *args)
+
+    return failures.attempt(what, options, lambda: mlir.lower_fun(ours)(ctx, *args), start_again)
+
+
+def _lower_kernel(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, decision: Decision[Choice]
+) -> Sequence[mlir.ir.Value]:
     choice, name = decision.choice, kernel_name(decision)
-    options = choice.options
-    failures: tuple[type[Exception], ...] = ()
-    if options.backend == "auto" and not options.strict:
-        failures = (NotImplementedError, ValueError, mlir.ir.MLIRError)
-        failures += (
-            triton_compat.build_errors()
-            if choice.config.backend == "triton" and not options.interpret
-            else ()
-        )
-    try:
+
+    def launch_kernel(*inputs: jax.Array) -> Sequence[jax.Array]:
         kernel = backends.build(
-            decision.growth.fusion, choice.config, choice.device, name, options.interpret
+            decision.growth.fusion, choice.config, choice.device, name, choice.options.interpret
         )
-        return mlir.lower_fun(_on_each_shard(decision, jax.named_call(kernel.__call__, name=name)))(
-            ctx, *args
-        )
-    except failures as error:
-        message = (
-            f"The kernel {name} ({choice.config}) failed to build, so XLA runs it. "
-            f"Please report this: {error}"
-        )
-        warnings.warn(message, KernelBuildWarning, stacklevel=1)
-        return mlir.lower_fun(functools.partial(_reference, decision))(ctx, *args)
+        return _on_each_shard(decision, jax.named_call(kernel.__call__, name=name))(*inputs)
+
+    what, plain = f"building {name} ({choice.config})", functools.partial(_reference, decision)
+    return _lower_either(what, choice.options, ctx, args, launch_kernel, plain)
 
 
 gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in decision.outputs])
@@ -171,7 +177,8 @@ def _lower_region(
     def run(*arrays: Any) -> Sequence[Any]:
         return evaluate(ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
 
-    return mlir.lower_fun(run)(ctx, *args)
+    plain = core.jaxpr_as_fun(call_jaxpr)
+    return _lower_either("lowering a function", options, ctx, args, run, plain)
 
 
 def _lower_grouped(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:

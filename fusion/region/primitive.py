@@ -6,22 +6,23 @@ comes last, a backward pass is fused by the same rules, and no kernel needs a de
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.extend import core
 
-from analysis.api import bodies
-from analysis.rules import products
-from fusion import compat
+from analysis.program.graph import REGION
+from analysis.program.walk import Params, bodies, has_products, with_bodies
+from fusion import compat, failures
 from fusion.options import Options
 
-region_p = core.Primitive("fuse")
+region_p = core.Primitive(REGION)
 core.register_call_primitive_rules(region_p)
 
 
-def call(fn: Callable[..., Sequence[Any]], args: Sequence[Any], options: Options) -> list[Any]:
+def call(
+    fn: Callable[..., Sequence[jax.Array]], args: Sequence[jax.Array], options: Options
+) -> list[jax.Array]:
     """Runs `fn(*args)` in a region. What it closes over, tracers included, becomes operands."""
     jaxpr = jax.make_jaxpr(fn)(*args)
     return region_p.bind(*jaxpr.consts, *args, call_jaxpr=jaxpr.with_consts([]), options=options)
@@ -30,29 +31,33 @@ def call(fn: Callable[..., Sequence[Any]], args: Sequence[Any], options: Options
 compat.register_checked_call(region_p, lambda fn, args, options, **_: call(fn, args, options))
 
 
-def has_products(jaxpr: core.Jaxpr) -> bool:
-    return any(
-        eqn.primitive.name in products.NAMES
-        or any(map(has_products, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+def register_linearization(rule: Callable[..., object]) -> None:
+    """Makes `rule` split a region for reverse mode. Where it fails, JAX's rule for a call does."""
+
+    def guarded(
+        stock: Callable[..., object], *args: object, options: Options, **params: object
+    ) -> object:
+        return failures.attempt(
+            "choosing the residuals of a function",
+            options,
+            lambda: rule(*args, options=options, **params),
+            lambda _: stock(*args, options=options, **params),
+        )
+
+    compat.replace_linearization(region_p, guarded)
 
 
-def enter(
-    primitive: core.Primitive, params: Mapping[str, Any], options: Options
-) -> Mapping[str, Any]:
+def enter(primitive: core.Primitive, params: Params, options: Options) -> Params:
     """The parameters of a loop, a branch or the like, with each body that multiplies in a region.
 
     If there is no such body, it returns `params` itself.
     """
-    inner = [body for body in bodies(primitive, params) if has_products(body)]
-
-    def entered(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(entered, param))
-        return _around(param, options) if any(param is body for body in inner) else param
-
-    return {name: entered(param) for name, param in params.items()} if inner else params
+    if primitive is region_p:  # It has options of its own.
+        return params
+    inner = {
+        body: _around(body, options) for body in filter(has_products, bodies(primitive, params))
+    }
+    return with_bodies(params, inner) if inner else params
 
 
 def _around(body: core.Jaxpr, options: Options) -> core.Jaxpr:

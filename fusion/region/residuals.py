@@ -155,4 +155,4 @@ def _linearize(
     return outputs[:count], stock.nonzero, residuals, structured.unflatten(), tangent
 
 
-compat.register_linearization(primitive.region_p, _linearize)
+primitive.register_linearization(_linearize)

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -16,6 +16,9 @@ from analysis import api
 from analysis.api import Access, Fusion
 from analysis.grow.driver import Fused
 from analysis.ir.gemm import Array
+from analysis.program import tracing
+from analysis.program.graph import REGION, Graph, Op
+from analysis.program.walk import walk
 from analysis.reasons import Reason
 from fusion import targets
 from fusion.options import Options
@@ -24,7 +27,6 @@ from fusion.plan.chooser import Choice
 from fusion.plan.planner import make_plan
 from fusion.region.lowering import kernel_name
 from fusion.report import markup
-from fusion.staging import calls
 from pallas_kernels import backends
 from pallas_kernels.config import Config
 from pallas_kernels.device import H100, Device
@@ -217,41 +219,38 @@ def _is_spread(leaf: Any) -> bool:
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None
+    fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None, **kwargs: Any
 ) -> Report:
-    """The plan that `fuse(fn, backend=backend)` runs on `args`. It needs no GPU.
+    """The plan that `fuse(fn, backend=backend)` runs on `args` and `kwargs`. It needs no GPU.
 
     Args:
         args: arrays or `jax.ShapeDtypeStruct`s, in any pytrees. An HLO program needs none.
         device: a GPU from `jax.devices()`, "h100" or "a100". By default this process's, or an H100.
+        kwargs: any other keywords, which go to `fn`.
     """
     gpu = targets.present() if device is None else targets.named(device)
-    top = calls.trace(fn, args or getattr(fn, "arg_specs", ()))
-    spread = any(map(_is_spread, jax.tree.leaves(args))) and not targets.is_explicit(top.in_avals)
+    asked = Options(backend)
+    top = tracing.trace(fn, args, kwargs)
+    leaves = jax.tree.leaves((args, kwargs))
+    spread = any(map(_is_spread, leaves)) and not targets.is_explicit(top.in_avals)
     fusions: list[PlannedFusion] = []
     declined: list[Reason] = []
     decisions: dict[Options, dict[Hashable, Any]] = {}
 
-    def visit(jaxpr: core.Jaxpr, options: Options, partitioned: bool) -> Iterator[Any]:
+    def visit(jaxpr: core.Jaxpr, around: tuple[Op, ...]) -> Graph:
+        options, partitioned = asked, spread
+        for op in around:
+            if op.name == REGION:
+                options = op.params["options"]
+            elif op.name == "shard_map":
+                partitioned = _is_partitioned(op, op.params["jaxpr"])
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
         plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}))
-        fusions.extend(
-            _planned(fused, plan.graph.inputs if jaxpr is top else ()) for fused in plan.fused
-        )
+        fusions.extend(_planned(fused, () if around else plan.graph.inputs) for fused in plan.fused)
         declined.extend(plan.declined)
-        for op in plan.graph.ops:
-            if op.name == "fuse":
-                yield op.params["call_jaxpr"], op.params["options"], partitioned
-            for body in api.bodies(op.primitive, op.params):
-                yield (
-                    body,
-                    options,
-                    _is_partitioned(op, body) if op.name == "shard_map" else partitioned,
-                )
+        return plan.graph
 
-    pending = [(top, Options(backend), spread)]
-    for task in pending:
-        pending += visit(*task)
+    walk(top, visit)
     return Report(tuple(fusions), tuple(declined), gpu or H100, gpu is None)
 
 

@@ -1,160 +1,36 @@
-"""Turns a call on any Python values into a jaxpr on arrays, and its results back."""
+"""Calls a function of any Python values as one `jit` around one region."""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
 import jax
-from jax.extend import core
 
-from analysis import compat
-from analysis.api import is_array
-from fusion.staging import flax_graphs, mutation
-
-
-class _Hole(enum.Enum):
-    ARRAY = enum.auto()
-    NODE = enum.auto()
+from analysis.program import tracing
+from analysis.program.tracing import Function, PyTree
+from fusion import failures
+from fusion.options import Options
+from fusion.region import primitive
+from fusion.staging import mutation
 
 
-class _Outline:
-    """A pytree without its arrays and its NNX objects."""
+def in_region(fn: Function, options: Options) -> Function:
+    """`fn` with its arrays traced, its other arguments static, and its program in a region."""
+    function, owner = tracing.unbind(fn)
+    watched = mutation.forbidden(function)
 
-    def __init__(self, tree: Any, leaves: list[Any]) -> None:
-        self._tree, self._leaves = tree, leaves
-        # 1, 1.0 and True are equal, as are 0.0 and -0.0, and each traces differently.
-        exact = ((type(x), x.hex() if isinstance(x, float) else x) for x in leaves)
-        self._key: Any = tree, tuple(exact)
-        try:
-            self._hash = hash(self._key)
-        except TypeError:
-            self._key = object()  # What can change is traced anew on every call.
-            self._hash = hash(self._key)
+    def staged(
+        given: tracing.Arguments, *arrays: jax.Array
+    ) -> tuple[tracing.Results, list[jax.Array]]:
+        flat = tracing.FlatFunction(watched, given)
+        # `jax.debug_nans` calls again with values, to find the operation and the line at fault.
+        is_rerun = bool(arrays) and not isinstance(arrays[0], jax.core.Tracer)
+        is_plain = is_rerun or failures.unsupported_jax(options) is not None
+        outputs = flat(*arrays) if is_plain else primitive.call(flat, arrays, options)
+        return flat.results, outputs
 
-    def fill(self, arrays: Iterator[Any], nodes: Sequence[Any] = ()) -> Any:
-        sources = {_Hole.ARRAY: arrays, _Hole.NODE: iter(nodes)}
-        filled = [next(sources[x]) if isinstance(x, _Hole) else x for x in self._leaves]
-        return self._tree.unflatten(filled)
+    staged.__name__ = staged.__qualname__ = tracing.name_of(function)
+    jitted = jax.jit(staged)
 
-    def __hash__(self) -> int:
-        return self._hash
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        return tracing.call(jitted, (*owner, *args), kwargs)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Outline) and self._key == other._key
-
-
-def _take_apart(tree: Any, types: tuple[type, ...] = ()) -> tuple[_Outline, list[Any], list[Any]]:
-    """The outline of `tree`, its arrays, and its objects of the given types."""
-    leaves, structure = jax.tree.flatten(tree, (lambda x: isinstance(x, types)) if types else None)
-    arrays, nodes = [], []
-    for i, leaf in enumerate(leaves):
-        if is_array(leaf):
-            arrays.append(leaf)
-            leaves[i] = _Hole.ARRAY
-        elif isinstance(leaf, types):
-            nodes.append(leaf)
-            leaves[i] = _Hole.NODE
-    return _Outline(structure, leaves), arrays, nodes
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Arguments:
-    """All of a call but its arrays: those of its NNX objects' `state`, then those of `tree`."""
-
-    tree: _Outline
-    state: _Outline
-    has_nodes: bool
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Results:
-    """All of a result but its arrays.
-
-    Attributes:
-        state: the NNX objects among the arguments if any changed, and then those in `tree`.
-        updated: how many of those objects are arguments.
-        unchanged: for each array of `state`, the argument that it still is, or None.
-    """
-
-    tree: _Outline
-    state: _Outline
-    updated: int
-    unchanged: tuple[int | None, ...]
-
-
-def name_of(fn: Callable[..., Any]) -> str:
-    return getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "fused")
-
-
-def unbind(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """An NNX module, or a method of one, as a function and its first argument."""
-    if isinstance(fn, flax_graphs.node_types()):
-        return type(fn).__call__, (fn,)
-    if inspect.ismethod(fn) and isinstance(fn.__self__, flax_graphs.node_types()):
-        return fn.__func__, (fn.__self__,)
-    return fn, ()
-
-
-def _snapshot(nodes: list[Any]) -> tuple[_Outline, list[int]]:
-    outline, arrays, _ = _take_apart(flax_graphs.split(nodes, tracked=False))
-    return outline, list(map(id, arrays))
-
-
-class FlatFunction:
-    """`fn` from arrays to arrays. Once it has been traced, `results` describes what it returned."""
-
-    results: Results
-
-    def __init__(self, fn: Callable[..., Any], given: Arguments) -> None:
-        self._fn, self._given = fn, given
-        self.__name__ = self.__qualname__ = name_of(fn)
-
-    def __call__(self, *arrays: Any) -> list[Any]:
-        given, fed = self._given, iter(arrays)
-        nodes = flax_graphs.merge(given.state.fill(fed), given.has_nodes, inside=True)
-        args, kwargs = given.tree.fill(fed, nodes)
-        before = _snapshot(nodes)
-        with mutation.forbidden(self.__name__, args, kwargs):
-            result = self._fn(*args, **kwargs)
-        # A model that is only read is not written back, as it may belong to an outer trace.
-        updated = nodes if _snapshot(nodes) != before else []
-        tree, outputs, made = _take_apart(result, flax_graphs.node_types())
-        state, held, _ = _take_apart(flax_graphs.split(updated + made, given.has_nodes))
-        place = {id(array): i for i, array in enumerate(arrays)}
-        unchanged = tuple(place.get(id(array)) for array in held)
-        self.results = Results(tree, state, len(updated), unchanged)
-        return [array for array in held if id(array) not in place] + outputs
-
-
-def _pack(tree: _Outline, arrays: list[Any], nodes: list[Any]) -> tuple[Arguments, list[Any]]:
-    state, held, _ = _take_apart(flax_graphs.split(nodes, bool(nodes)))
-    return Arguments(tree, state, bool(nodes)), held + arrays
-
-
-def call(
-    staged: Callable[..., tuple[Results, list[Any]]], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Calls `staged(arguments, *arrays)`, which runs a `FlatFunction`, and rebuilds its result."""
-    tree, arrays, nodes = _take_apart((args, kwargs), flax_graphs.node_types())
-    with flax_graphs.tracking(bool(nodes)):
-        given, arrays = _pack(tree, arrays, nodes)
-        results, outputs = staged(given, *arrays)
-        fed = iter(outputs)
-        held = (next(fed) if i is None else arrays[i] for i in results.unchanged)
-        nodes = flax_graphs.merge(results.state.fill(held), given.has_nodes, inside=False)
-    return results.tree.fill(fed, nodes[results.updated :])
-
-
-def trace(fn: Callable[..., Any], args: Sequence[Any]) -> core.Jaxpr:
-    """The program that `fuse(fn)(*args)` lowers. It changes no argument."""
-    fn, owner = unbind(fn)
-    tree, arrays, nodes = _take_apart(((*owner, *args), {}), flax_graphs.node_types())
-    with flax_graphs.tracking(bool(nodes)):
-        given, arrays = _pack(tree, arrays, nodes)
-        return compat.trace(FlatFunction(fn, given), arrays)
+    return call

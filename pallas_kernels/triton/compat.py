@@ -52,8 +52,3 @@ def with_whole_predicates(operand: Node, across: Index) -> Node:
         return x
 
     return spread(operand)
-
-
-def build_errors() -> tuple[type[Exception], ...]:
-    """What Triton raises for a kernel that it cannot compile."""
-    return (importlib.import_module("triton.errors").TritonError, RuntimeError)

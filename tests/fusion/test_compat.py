@@ -65,7 +65,7 @@ def test_jax_triton_finds_the_nvidia_back_end_of_triton_3_6_only_with_help():
 @needs_triton
 @harness.cross_compiles
 def test_a_kernel_compiles_after_another_library_has_imported_jax_triton():
-    script = "import jax_triton, tests.test_compat as tests; tests.assert_compiles('triton')"
+    script = "import jax_triton, tests.fusion.test_compat as tests; tests.assert_compiles('triton')"
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, cwd=pathlib.Path(__file__).parents[2]
     )
@@ -87,12 +87,6 @@ def test_xla_refuses_the_ptx_version_that_recent_triton_writes(monkeypatch):
     monkeypatch.setattr(triton_compat, "options", dict)
     with fails_if(triton_version() >= (3, 7), RuntimeError, "(?i)ptx"):
         assert_compiles("triton")
-
-
-@needs_triton
-def test_a_kernel_that_triton_cannot_compile_raises_a_build_error():
-    with pytest.raises(triton_compat.build_errors(), match="power of 2"):
-        compile_source("tl.store(out0 + tl.arange(0, 3), 0)")
 
 
 def test_jax_0_12_refuses_inputs_that_are_not_marked_read_only(monkeypatch):

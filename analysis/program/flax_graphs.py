@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from types import ModuleType
 from typing import Any
 
 _TAG = "fusion.fuse"
 
 
-def _nnx() -> Any:
+def _nnx() -> ModuleType:
     return sys.modules["flax.nnx"]
 
 
@@ -24,12 +25,12 @@ def node_types() -> tuple[type, ...]:
     return tuple(getattr(nnx, name) for name in ("Pytree", "Variable") if hasattr(nnx, name))
 
 
-def tracking(tracked: bool) -> contextlib.AbstractContextManager[Any]:
+def tracking(tracked: bool) -> contextlib.AbstractContextManager[object]:
     """The block in which the four steps belong together."""
     return _nnx().update_context(_TAG) if tracked else contextlib.nullcontext()
 
 
-def split(nodes: list[Any], tracked: bool) -> Any:
+def split(nodes: list[object], tracked: bool) -> Any:
     """`nodes` as a plain pytree."""
     if not nodes:
         return None
@@ -37,7 +38,7 @@ def split(nodes: list[Any], tracked: bool) -> Any:
         return context.flatten(nodes, with_paths=False)
 
 
-def merge(state: Any, tracked: bool, inside: bool) -> list[Any]:
+def merge(state: Any, tracked: bool, inside: bool) -> list[object]:
     """Undoes `split`. Outside the trace, it updates the caller's objects in place."""
     if state is None:
         return []
