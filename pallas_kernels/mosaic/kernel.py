@@ -11,7 +11,7 @@ from pallas_kernels.mosaic.listing import listing
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.mosaic.machine.launch import Launch
 from pallas_kernels.mosaic.plan.repack import padding, repacked
-from pallas_kernels.mosaic.plan.routes import Plan
+from pallas_kernels.mosaic.plan.routes import KernelPlan
 from pallas_kernels.mosaic.roles.consumer import consume
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring
@@ -33,7 +33,7 @@ class MosaicKernel:
     ) -> None:
         self.name, self.interpret = name, interpret
         fusion, lengths = repacked(fusion) if config.repack else (fusion, {})
-        self.plan = plan = Plan(oriented(fusion, config), config, device, lengths, interpret)
+        self.plan = plan = KernelPlan(oriented(fusion, config), config, device, lengths, interpret)
         if interpret:
             plan.clusters = min(plan.clusters, _SIMULATED_CORES)
 

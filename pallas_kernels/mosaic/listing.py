@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from analysis import dtypes
@@ -11,14 +11,15 @@ from analysis.ir.guard import ALWAYS, NEVER, Guard
 from analysis.ir.index import Div, Index, Mod, Read
 from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Node, Position
 from analysis.ir.terms import Term, walk
-from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Plan, Route, Stretch
-from pallas_kernels.mosaic.plan.tiles import Box, Tile
+from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
+from pallas_kernels.mosaic.plan.tiles import Box, Tile, TileLoad
+from pallas_kernels.tiling.program import Assign, Bind, Loop, Statement, Store
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
 _LONGEST = 60  # Characters of a subexpression that is not given a name.
 
 
-class _Speller:
+class Speller:
     """Spells the terms under `roots`. One that is long or used twice gets a line of its own."""
 
     def __init__(self, roots: Any) -> None:
@@ -44,6 +45,10 @@ class _Speller:
                 self._spelt[term] = text
         return self._spelt[root]
 
+    def store(self, store: Store) -> list[str]:
+        place = f"out{store.buffer}[{self(store.address)}{self.where(store.guard)}]"
+        return self.statement(f"{place} = {self(store.value)}")
+
     def where(self, guard: Guard) -> str:
         return "" if guard is ALWAYS else f" where {self(guard)}"
 
@@ -66,10 +71,10 @@ class _Speller:
                 return text
             case Accumulator(_, number):
                 return f"acc{number}"
-            case Fragment(_, tile):
+            case MatrixLoad(_, tile):
                 return f"ldmatrix(tile{tile})"
             case Load(_, array, address, guard):
-                name = f"tile{~array}" if array < 0 else f"in{array}"
+                name = f"tile{array}" if isinstance(term, TileLoad) else f"in{array}"
                 return f"{name}[{of[address]}{'' if guard is ALWAYS else f' where {of[guard]}'}]"
             case Position(_, inner) | Holds(_, inner):
                 return f"({of[inner]})"
@@ -93,11 +98,11 @@ def _indented(lines: Iterator[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
 
 
-def _fetched(array: int, box: Box, spell: _Speller) -> str:
+def _fetched(array: int, box: Box, spell: Speller) -> str:
     return f"TMA from in{array}[{spell(box.corner)}], rows {box.stride} apart"
 
 
-def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
+def _load(number: int, tile: Tile, zeroed: bool, spell: Speller) -> list[str]:
     layout = tile.layout
     shape = f"{layout.rows} rows of {layout.width} B, swizzle {layout.swizzle}"
     if tile.box is None:
@@ -110,7 +115,7 @@ def _load(number: int, tile: Tile, zeroed: bool, spell: _Speller) -> list[str]:
     )
 
 
-def _operand(name: str, operand: Operand, stretch: Stretch, spell: _Speller) -> list[str]:
+def _operand(name: str, operand: Operand, stretch: Stretch, spell: Speller) -> list[str]:
     kind = f"{name} ({_type(operand.dtype)}"
     if operand.node is None:
         number = [tile.layout == operand.layout for tile in stretch.tiles].index(True)
@@ -121,7 +126,7 @@ def _operand(name: str, operand: Operand, stretch: Stretch, spell: _Speller) -> 
 
 def _loop(stretch: Stretch) -> Iterator[str]:
     k = stretch.k
-    spell = _Speller(stretch.operands)
+    spell = Speller(stretch.operands)
     for pointer in k.pointers.values():
         yield from spell.statement(f"{pointer.name} = {spell(pointer.start)}")
     yield from spell.statement(f"for step in range({spell(k.first)}, {spell(k.first + k.count)}):")
@@ -150,45 +155,44 @@ def _loop(stretch: Stretch) -> Iterator[str]:
         yield from _indented(iter(spell.statement(f"{pointer.name} += {spell(pointer.advance)}")))
 
 
-def _tile(plan: Plan) -> Iterator[str]:
-    outputs = plan.outputs
-    spell = _Speller((outputs.stores, outputs.summed))
-    for name, value in plan.schedule.names:
-        yield from spell.statement(f"{name} = {spell(value)}")
+def _statements(plan: KernelPlan, body: Sequence[Statement], spell: Speller) -> Iterator[str]:
+    for statement in body:
+        match statement:
+            case Bind(name, value):
+                yield from spell.statement(f"{name} = {spell(value)}")
+            case Assign(target, value):
+                yield from spell.statement(f"{spell(target)} = {spell(value)}")
+            case Loop() if statement.stretch:
+                yield from _loop(plan.stretch_of[statement])
+            case Loop(counter, _, count, inner):
+                yield f"for {counter} in range({count}):"
+                yield from _indented(_statements(plan, inner, spell))
 
-    def products() -> Iterator[str]:
-        for stretch in plan.stretches:
-            yield from _loop(stretch)
-        for number, value in enumerate(outputs.summed, plan.fusion.products):
-            yield from spell.statement(f"acc{number} += {spell(value)}")
 
-    def stores() -> Iterator[str]:
-        for store in (store for store in outputs.stores if store.guard is not NEVER):
-            place = f"out{store.buffer}[{spell(store.address)}{spell.where(store.guard)}]"
-            yield from spell.statement(f"{place} = {spell(store.value)}")
-
-    if outputs.summed:
-        yield f"for r in range({plan.fusion.r}):"
-    yield from _indented(products()) if outputs.summed else products()
+def _tile(plan: KernelPlan) -> Iterator[str]:
+    body = plan.program.body
+    stores = [store for store in body if isinstance(store, Store) and store.guard is not NEVER]
+    spell = Speller((stores, list(plan.outputs.summed.values())))
+    yield from _statements(plan, body, spell)
     if plan.brought:
         yield f"producer, into the next {len(plan.closing)} stages:"
     for load, box in plan.brought.items():
         yield from _indented(iter(spell.statement(_fetched(load.array, box, spell))))
     yield "consumers:"
-    yield from _indented(stores())
+    for store in stores:
+        yield from _indented(iter(spell.store(store)))
 
 
-def listing(name: str, plan: Plan) -> str:
+def listing(name: str, plan: KernelPlan) -> str:
     """The roles, the ring, how each tile is loaded and multiplied, the pointers, and the stores."""
     config, schedule = plan.config, plan.schedule
-    inputs = [*plan.fusion.inputs, *filter(None, [schedule.table])]
     sharing = "take tiles in turn" if config.pingpong else f"take {config.rows} rows of a tile each"
     pairs = f" in pairs along {config.cluster}" * (plan.blocks > 1)
     lines = [
         f"kernel {name} ({config})",
         *(
             f"  in{i}: {array}{' padded first' * (i in plan.lengths)}"
-            for i, array in enumerate(inputs)
+            for i, array in enumerate(plan.program.inputs)
         ),
         *(f"  out{i}: {array}" for i, array in enumerate(plan.outputs.buffers)),
         f"  grid: {plan.clusters * plan.blocks} persistent blocks{pairs}",

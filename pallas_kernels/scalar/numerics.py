@@ -61,7 +61,9 @@ class Numerics:
         if dtype == node.dtype:
             return cast(self.wide(node), dtype)
         if isinstance(node, Load):
-            return Load(dtype, node.array, self.indices(node.address), self.indices(node.guard))
+            return type(node)(
+                dtype, node.array, self.indices(node.address), self.indices(node.guard)
+            )
         return cast(formats.to_bits(self.exact(node), node.dtype), dtype)
 
     def indices[T](self, roots: T) -> T:
@@ -117,11 +119,11 @@ class Numerics:
             return cast(self.indices(node), dtype)
         address, guard = self.indices((node.address, node.guard))
         if formats.memory_type(node.dtype) == node.dtype:
-            return cast(Load(node.dtype, node.array, address, guard), dtype)
+            return cast(type(node)(node.dtype, node.array, address, guard), dtype)
         if dtypes.bits(node.dtype) == 4:
-            byte = cast(Load(U8, node.array, address // 2, guard), I32)
+            byte = cast(type(node)(U8, node.array, address // 2, guard), I32)
             return formats.from_bits(byte >> Position(I32, address % 2 * 4), node.dtype)
-        raw = Load(U8, node.array, address, guard)
+        raw = type(node)(U8, node.array, address, guard)
         if node.dtype in FP8 and self._native_fp8:
             return cast(cast(bitcast(raw, node.dtype), F16), F32)
         return formats.from_bits(cast(raw, I32), node.dtype)

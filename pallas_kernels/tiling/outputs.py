@@ -7,56 +7,27 @@ with part of k. There are no atomics: results repeat bit for bit.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from analysis import dtypes
-from analysis.dtypes import F32, I32, DType
+from analysis.dtypes import I32, DType
 from analysis.ir.gemm import Array, GemmFusion, Result
-from analysis.ir.guard import ALWAYS, NEVER, Guard, where
+from analysis.ir.guard import ALWAYS, Guard, where
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
-from analysis.ir.nodes import Accumulator, Apply, Node, Position, constant, holding, select
+from analysis.ir.nodes import Accumulator, Apply, Node, Position, holding, select
 from analysis.reasons import Refusal
 from analysis.rules import reductions
-from analysis.rules.elementwise import quick_exp
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.program import Reduce, Store
+from pallas_kernels.tiling.reductions import TABLE, Reduction, identity
 from pallas_kernels.tiling.schedule import LANES, Schedule, ceil_div
-from pallas_kernels.tiling.tiler import Tiler, lanes_of
+from pallas_kernels.tiling.tiler import Tiler
 
-_NO_POSITION = 2**31 - 1
 _LONG = 8  # Tiles along an axis.
-
-
-class Reduce(Node):
-    """`op` over each run of `run` consecutive values of a lane, known to every lane of the run."""
-
-    op: str
-    value: Node
-    lane: str
-    run: int
-    whole: bool  # The run is the whole tile, so the result does not vary with the lane.
-
-    @functools.cached_property
-    def names(self) -> frozenset[str]:
-        names = self.value.names - {"accumulator"} | {"i", "j"}
-        return names - {self.lane} if self.whole else names
-
-
-@dataclasses.dataclass(frozen=True)
-class Store:
-    """Puts `value`, which has its memory type, in output number `buffer` where `guard` holds."""
-
-    buffer: int
-    address: Index
-    value: Node
-    guard: Guard
 
 
 def linear_part(fusion: GemmFusion) -> Node | None:
@@ -82,9 +53,22 @@ def linear_part(fusion: GemmFusion) -> Node | None:
     )
 
 
-def _identity(op: str, dtype: DType) -> Node:
-    lo, hi = (-math.inf, math.inf) if dtype == F32 else dtypes.limits(dtype)
-    return constant({"add": 0, "max": lo, "min": hi}[op], dtype)
+@dataclasses.dataclass(frozen=True)
+class _Partials:
+    """How the partial results of a reduction lie in their buffer.
+
+    Attributes:
+        axis, run: a block reduces each `run` consecutive values along `axis`.
+        factors: the buffer's axes, each a count and its stride in the result. XLA reduces those
+            of stride 0.
+        address, guard: where a lane's partial result goes, and which lanes store one.
+    """
+
+    axis: str
+    run: int
+    factors: Sequence[tuple[int, int]]
+    address: Index
+    guard: Guard
 
 
 class Outputs:
@@ -95,7 +79,7 @@ class Outputs:
 
     Attributes:
         buffers: the kernel's outputs.
-        summed: values to add up over `r`. Stores know sum `i` as accumulator `products + i`.
+        summed: the accumulators that add up over `r`, each with its term.
     """
 
     def __init__(
@@ -105,7 +89,7 @@ class Outputs:
         self._fusion = fusion = schedule.fusion
         self.buffers: list[Array] = []
         self.stores: list[Store] = []
-        self.summed: list[Node] = []
+        self.summed: dict[Accumulator, Node] = {}
         self._partials: dict[tuple[Node, Index], int] = {}
         self._block = {"m": schedule.config.block_m, "n": schedule.config.block_n}
         self._inside = schedule.valid["m"] & schedule.valid["n"]
@@ -118,19 +102,6 @@ class Outputs:
                 self._reduced(result, untiled) if result.reduction else self._plain(result)
                 for result, untiled in zip(results, fusion.results, strict=True)
             ]
-
-    @functools.cached_property
-    def branches(self) -> dict[Guard, list[Store]]:
-        """The stores, under the part of their guards that is the same for a whole tile.
-
-        A piece of the product that lies outside a tile is then not even computed.
-        """
-        found: dict[Guard, list[Store]] = {}
-        for store in (store for store in self.stores if store.guard is not NEVER):
-            uniform = Guard(tuple(c for c in store.guard.conditions if not lanes_of(c)))
-            masked = Guard(tuple(c for c in store.guard.conditions if lanes_of(c)))
-            found.setdefault(uniform, []).append(dataclasses.replace(store, guard=masked))
-        return found
 
     def finish(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """The fusion's results, from the kernel's outputs."""
@@ -162,64 +133,62 @@ class Outputs:
         return lambda buffers: buffers[buffer].sum(0, dtype=value.dtype).astype(array.dtype)
 
     def _reduced(self, result: Result, untiled: Result) -> Callable[..., jax.Array]:
-        fusion, (write,), kind = self._fusion, result.writes, str(result.reduction)
-        op = reductions.KINDS[kind]
-        value = (
-            self._numerics.exact(write.value) if op != "add" else self._numerics.wide(write.value)
+        (write,), reduction = result.writes, TABLE[str(result.reduction)]
+        value = (self._numerics.exact if reduction.rounds else self._numerics.wide)(write.value)
+        if self._fusion.r > 1:
+            total = Accumulator(value.dtype, self._fusion.products + len(self.summed))
+            self.summed[total], value = value, total
+        partials = self._lay_out(untiled.writes[0].address)
+        lane, run = LANES[partials.axis], partials.run
+        is_final = result.reduction == "reduce_sum" and all(s for _, s in partials.factors)
+
+        def parts(counted: Guard) -> list[Node]:
+            def over_tile(op: str, x: Node) -> Node:
+                x = select(holding(write.guard & counted), x, identity(op, x.dtype))
+                whole = run == self._block[partials.axis]
+                return Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
+
+            started = reduction.start(over_tile, value, Position(I32, result.position or ZERO))
+            return [formats.cast(started[0], result.array.dtype)] if is_final else started
+
+        cases = self._edge_cases(partials.axis) if run > 1 else {ALWAYS: ALWAYS}
+        guards = [partials.guard & tiles for tiles in cases]
+        size = math.prod(count for count, _ in partials.factors)
+        buffers = [
+            self._partial(dict(zip(guards, values, strict=True)), partials.address, size)
+            for values in zip(*map(parts, cases.values()), strict=True)
+        ]
+        return lambda outputs: _finish(
+            reduction, result.array, partials.factors, [outputs[b] for b in buffers]
         )
-        if fusion.r > 1:
-            self.summed.append(value)
-            value = Accumulator(value.dtype, fusion.products + len(self.summed) - 1)
+
+    def _lay_out(self, address: Index) -> _Partials:
+        """Chooses the longest run to reduce in a block, for a result at `address`."""
+        fusion = self._fusion
         names = "bgmn" if fusion.partition and fusion.partition.axis == "k" else "bmn"
         extents = {name: fusion.extents[name] for name in names}
-        layout = reductions.layout(untiled.writes[0].address, extents)
+        layout = reductions.layout(address, extents)
         assert layout is not None
         digits = {name: [(f.count, f.stride) for f in reversed(layout[name])] for name in names}
-
         axis, run = "n", 1
         for name in "mn":
             if digits[name] and not digits[name][-1][1]:
                 size = digits[name][-1][0]
                 if (longest := self._run(name, None if size == extents[name] else size)) >= run:
                     axis, run = name, longest
+
+        guard = self._inside
         if run > 1:
             digits[axis][-1] = ceil_div(digits[axis][-1][0], run), 0
             extents[axis] = ceil_div(extents[axis], run)
-        lane = LANES[axis]
-        whole = run == self._block[axis]
+            guard &= where([-(self._schedule.at[axis] % run)])
+        if run == self._block[axis]:
+            guard = substitute(guard, {LANES[axis]: ZERO})
+        # The axis that is not reduced comes last, so that neighbouring lanes store neighbours.
         order = [*names[:-2], *("nm" if axis == "n" and run > 1 else "mn")]
         at = {**self._schedule.at, axis: self._schedule.at[axis] // run}
-        address = flatten([at[name] for name in order], [extents[name] for name in order])
-        guard = (
-            self._inside & where([-(self._schedule.at[axis] % run)]) if run > 1 else self._inside
-        )
-        if whole:
-            guard = substitute(guard, {lane: ZERO})
-        factors = [digit for name in order for digit in digits[name]]
-
-        def parts(counted: Guard) -> list[Node]:
-            def reduce(op: str, x: Node) -> Node:
-                x = select(holding(write.guard & counted), x, _identity(op, x.dtype))
-                return Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
-
-            first = reduce(op, value)
-            if kind == "exp_sum":
-                shift = select(first.apply("abs").compare("lt", math.inf), first, 0)
-                return [first, reduce("add", quick_exp(value - shift))]
-            if result.position is not None:
-                found = value.compare("eq", first) | value.compare("ne", value)
-                position = select(found, Position(I32, result.position), _NO_POSITION)
-                return [first, reduce("min", position)]
-            is_final = kind == "reduce_sum" and all(stride for _, stride in factors)
-            return [formats.cast(first, result.array.dtype) if is_final else first]
-
-        cases = self._edge_cases(axis) if run > 1 else {ALWAYS: ALWAYS}
-        guards, size = [guard & tiles for tiles in cases], math.prod(n for n, _ in factors)
-        buffers = [
-            self._partial(dict(zip(guards, values, strict=True)), address, size)
-            for values in zip(*map(parts, cases.values()), strict=True)
-        ]
-        return lambda outputs: _finish(kind, result.array, factors, [outputs[b] for b in buffers])
+        place = flatten([at[name] for name in order], [extents[name] for name in order])
+        return _Partials(axis, run, [d for name in order for d in digits[name]], place, guard)
 
     def _edge_cases(self, axis: str) -> dict[Guard, Guard]:
         """Kinds of tile, each with the lanes that count in a reduction along `axis`.
@@ -246,31 +215,15 @@ class Outputs:
 
 
 def _finish(
-    kind: str, array: Array, factors: Sequence[tuple[int, int]], parts: Sequence[jax.Array]
+    reduction: Reduction,
+    array: Array,
+    factors: Sequence[tuple[int, int]],
+    parts: Sequence[jax.Array],
 ) -> jax.Array:
     """Reduces partial results, whose axes are `factors`, over those of stride 0."""
-    first, *rest = (part.reshape([count for count, _ in factors]) for part in parts)
+    shaped = [part.reshape([count for count, _ in factors]) for part in parts]
     axes = tuple(d for d, (_, stride) in enumerate(factors) if not stride)
-    reducers: Mapping[str, Any] = {
-        "add": lax.reduce_sum,
-        "max": lax.reduce_max,
-        "min": lax.reduce_min,
-    }
-    result = reducers[reductions.KINDS[kind]](first, axes)
-    if kind == "exp_sum":
-        shift = reductions.finite_or_zero(jnp.expand_dims(result, axes))
-        # A tile of only minus infinity has a sum of zero, which no factor may turn into NaN.
-        scale = jnp.exp(
-            jnp.where(first == -jnp.inf, -jnp.inf, reductions.finite_or_zero(first) - shift)
-        )
-        result = lax.reduce_sum(rest[0] * scale, axes)
-    elif rest:
-        found = (first == jnp.expand_dims(result, axes)) | (first != first)
-        result = lax.reduce_min(jnp.where(found, rest[0], _NO_POSITION), axes)
+    result = reduction.combine(shaped, axes)[reduction.finish]
     strides = [stride for _, stride in factors if stride]
     order = sorted(range(len(strides)), key=lambda d: -strides[d])
     return result.transpose(order).reshape(array.shape).astype(array.dtype)
-
-
-def store_lanes(store: Store) -> frozenset[str]:
-    return lanes_of(store.value) | lanes_of(store.address) | lanes_of(store.guard)

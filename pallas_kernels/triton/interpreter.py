@@ -45,6 +45,10 @@ def _cast(x: Any, dtype: Any, bitcast: bool = False) -> np.ndarray:
     return np.asarray(x).view(dtype) if bitcast else np.asarray(x).astype(dtype)
 
 
+def _dot(a: np.ndarray, b: np.ndarray, total: np.ndarray | None, **options: object) -> np.ndarray:
+    return host.product(a, b) if total is None else total + host.product(a, b)
+
+
 def _assembly(code: str, constraints: str, args: Sequence[Any], dtype: Any, **_: Any) -> Any:
     return {"ex2": np.exp2, "tanh": np.tanh, "rcp": np.reciprocal}[code.split(".")[0]](*args)
 
@@ -64,7 +68,8 @@ _LANGUAGE = {
     "pointer_type": lambda dtype: dtype,
     "fma": host.MATH["fma"],
     "reduce": lambda x, axis, op, keep_dims: op.reduce(x, axis, x.dtype, keepdims=keep_dims),
-    "dot": lambda a, b, total, **options: total + host.product(a, b),
+    "dot": _dot,
+    "max": np.max,
     "load": _load,
     "store": _store,
     "cast": _cast,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from analysis.ir.index import Div, Index, Mod, Read, Var
 from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Position
 from analysis.ir.terms import Term
 from analysis.rules.elementwise import LIBRARY
-from pallas_kernels.tiling.outputs import Reduce
+from pallas_kernels.tiling.program import Reduce, Register, Variable
 
 _TYPES = {
     BOOL: "int1",
@@ -40,11 +40,14 @@ _QUICK = {
     "quick_tanh": "tanh.approx",
     "quick_reciprocal": "rcp.approx.ftz",
 }
-_LANES = frozenset({"i", "j", "lane", "lane_t"})
 
 
 def type_name(dtype: DType) -> str:
     return f"tl.{_TYPES.get(dtype, dtype.name)}"
+
+
+def register_name(register: Register) -> str:
+    return register.name if isinstance(register, Variable) else f"acc{register.number}"
 
 
 def needs_64_bits(index: Index) -> bool:
@@ -53,21 +56,31 @@ def needs_64_bits(index: Index) -> bool:
 
 
 class Source:
-    """The body of a kernel. `shape` gives the extents of the lanes `i` and `j`."""
+    """The body of a kernel. `shape` gives the extent of each lane."""
 
     def __init__(self, shape: Mapping[str, int]) -> None:
         self.lines: list[str] = []
         self._shape = shape
+        self._lanes = frozenset({*shape, *(f"{lane}_t" for lane in shape)})
         self._names: dict[Term, str] = {}
         self._indent = 1
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._indent + text)
 
+    def assign(self, name: str, text: str) -> None:
+        """Gives a variable a new value. Terms of its old value will be computed again."""
+        self.line(f"{name} = {text}")
+        self._forget([name])
+
+    def _forget(self, names: Collection[str]) -> None:
+        self._names = {t: text for t, text in self._names.items() if t.names.isdisjoint(names)}
+
     @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[None]:
+    def block(self, header: str, changing: Collection[str] = ()) -> Iterator[None]:
         """A loop or a branch. Values first computed inside it are forgotten after it."""
         self.line(header)
+        self._forget(changing)
         outer, self._indent = dict(self._names), self._indent + 1
         yield
         self._names, self._indent = outer, self._indent - 1
@@ -100,8 +113,8 @@ class Source:
                 return f"tl.cast({self(index)}, tl.int32)"
             case Constant(dtype):
                 return _constant(term.value, dtype)
-            case Accumulator(_, number):
-                return f"acc{number}"
+            case Accumulator() | Variable():
+                return register_name(term)
             case Load(_, array, address, guard):
                 mask = "" if guard is ALWAYS else f", mask={self.mask(guard)}, other=0"
                 return f"tl.load({self.pointer(f'in{array}', address, guard.names)}{mask})"
@@ -116,15 +129,15 @@ class Source:
 
     def pointer(self, base: str, address: Index, spread: frozenset[str]) -> str:
         """`base + address`, the part that lanes share first, over at least the lanes `spread`."""
-        lanes = address.part(*_LANES)
+        lanes = address.part(*self._lanes)
         parts = [self(part) for part in (address - lanes, lanes) if part.terms or part.offset]
-        unmasked = sorted(spread & _LANES - address.names)
+        unmasked = sorted(spread & self._lanes - address.names)
         return " + ".join([base, *parts, *(f"0 * {lane}" for lane in unmasked)])
 
     def _sum(self, index: Index) -> str:
         wide = needs_64_bits(index)
         parts = []
-        for atom, stride in sorted(index.terms, key=lambda term: len(term[0].names & _LANES)):
+        for atom, stride in sorted(index.terms, key=lambda term: len(term[0].names & self._lanes)):
             name = f"tl.cast({self(atom)}, tl.int64)" if wide else self(atom)
             parts.append(name if stride == 1 else f"{name} * {stride}")
         if index.offset or not parts:
@@ -133,7 +146,7 @@ class Source:
 
     def _at_least_zero(self, condition: Index) -> str:
         """As `lanes < bound` or `lanes >= bound`, the forms Triton sees as a vector's mask."""
-        lanes = condition.part(*_LANES)
+        lanes = condition.part(*self._lanes)
         if lanes.terms and lanes.terms[0][1] < 0:
             return f"({self(-lanes)} < {self(condition - lanes + 1)})"
         return f"({self(lanes)} >= {self(lanes - condition)})"
@@ -149,8 +162,8 @@ class Source:
         return f"{f'libdevice.{op}' if op in LIBRARY else _CALLS[op]}({', '.join(args)})"
 
     def _reduce(self, node: Reduce) -> str:
-        shape = (self._shape["i"], self._shape["j"])
-        axis = "ij".index(node.lane)
+        axis = int(node.lane != "i")
+        shape = (self._shape["i"], self._shape[node.lane if axis else "j"])
         combine = {"add": "add", "max": "maximum", "min": "minimum"}[node.op]
         value = f"tl.broadcast_to({self(node.value)}, {shape})"
         if node.whole:

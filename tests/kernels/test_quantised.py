@@ -11,7 +11,7 @@ from analysis import dtypes
 from analysis.ir.terms import find
 from benchmarks.workloads import fp8_block, int4_group, int8_channel
 from pallas_kernels import backends
-from pallas_kernels.mosaic.plan.routes import Fragment, Route, global_loads
+from pallas_kernels.mosaic.plan.routes import MatrixLoad, Route, global_loads
 from tests.support import harness
 from tests.support.harness import Case, arrays, check, each, on_each_backend
 
@@ -24,7 +24,7 @@ def assert_widened_in_registers(kernel):
     (stretch,) = backends.build(kernel.gemm, kernel.config, kernel.device).plan.stretches
     (product,) = stretch.products
     assert (product.a.route, product.b.route) == (Route.REGISTERS, Route.DIRECT), str(kernel)
-    assert find(product.a.node, Fragment), str(kernel)
+    assert find(product.a.node, MatrixLoad), str(kernel)
     weight = kernel.arguments.index(1)
     assert all(load.array != weight for load in global_loads(product.a.node))
 

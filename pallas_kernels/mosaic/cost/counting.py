@@ -12,10 +12,10 @@ from analysis.ir.index import ZERO, Read, substitute
 from analysis.ir.nodes import Load
 from analysis.ir.terms import find
 from pallas_kernels.cost.work import Side, Work, instructions
-from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Plan, Route
-from pallas_kernels.mosaic.plan.tiles import Tile, contiguous
+from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route
+from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE
-from pallas_kernels.tiling.outputs import Reduce, Store
+from pallas_kernels.tiling.program import Reduce, Store
 from pallas_kernels.tiling.tiler import lanes_of
 
 _GATHER = 20  # Instructions' worth of time for an element of an operand from global memory.
@@ -23,7 +23,7 @@ _LOOKUP = 5  # For one from a table so small that a warp reads it in one access.
 
 
 def _widening(dtype: DType) -> float:
-    """Instructions for an element of a `Fragment`, beyond the one that every node counts as."""
+    """Instructions for an element of a `MatrixLoad`, beyond the one that every node counts as."""
     return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
 
 
@@ -35,7 +35,7 @@ def _straddles(tile: Tile) -> float:
     return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else 0.4
 
 
-def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]:
+def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, float]:
     """For each element of a tile: instructions, accesses not in whole lines, and loads."""
     values = [store.value for store in stores]
     count, columns = instructions(values), plan.config.block_n
@@ -61,7 +61,7 @@ def _epilogue(plan: Plan, stores: Sequence[Store]) -> tuple[float, float, float]
 
 def _reading(load: Load, fusion: GemmFusion) -> float:
     """Instructions' worth of time for an element of a prologue's load."""
-    if load.array < 0:
+    if isinstance(load, TileLoad):
         return 1.5
     is_table = fusion.inputs[load.array].nbytes <= LINE and find(load.address, Read)
     return _LOOKUP if is_table else _GATHER
@@ -72,12 +72,12 @@ def _prologue(operands: set[Operand], tiles: Sequence[Tile], fusion: GemmFusion)
     nodes = [operand.node for operand in operands]
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
     reads = sum(_reading(load, fusion) for load in loads)
-    reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, Fragment))
+    reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, MatrixLoad))
     handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
     return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
 
 
-def _side(plan: Plan, lane: str, block: int) -> Side:
+def _side(plan: KernelPlan, lane: str, block: int) -> Side:
     size = count = straddles = copied = strip = 0.0
     for stretch in plan.stretches:
         share = stretch.k.loop.extent / plan.fusion.k
@@ -92,16 +92,16 @@ def _side(plan: Plan, lane: str, block: int) -> Side:
     return Side(size, count, straddles, size and copied / size, strip)
 
 
-def work(plan: Plan) -> Work:
+def work(plan: KernelPlan) -> Work:
     stores = plan.outputs.stores
     # Of the branches that hold pieces of the product, a tile usually takes one.
-    branches = plan.outputs.branches
+    branches = plan.branches
     shares = [1 if guard is ALWAYS else 1 / len(branches.keys() - {ALWAYS}) for guard in branches]
     costs = [_epilogue(plan, branch) for branch in branches.values()]
     epilogue, scattered, loads = (
         sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in range(3)
     )
-    epilogue += instructions(plan.outputs.summed)
+    epilogue += instructions(list(plan.outputs.summed.values()))
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
     chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
     passes = sum(product.count for product in plan.stretches[0].products) / plan.fusion.products

@@ -17,10 +17,10 @@ from analysis.rules.elementwise import LIBRARY
 from pallas_kernels.mosaic.machine import compat
 from pallas_kernels.mosaic.machine.instructions import (
     WARPGROUP,
+    Argument,
     Machine,
     Matrix,
     Memory,
-    Operand,
     Reg,
     Static,
 )
@@ -142,7 +142,7 @@ class Gpu(Machine):
     def constant(self, value: Static | bool) -> Reg:
         return self._each(lambda x: [_value(x)], 1, value)[0]
 
-    def op(self, name: str, *args: Operand) -> Reg:
+    def op(self, name: str, *args: Argument) -> Reg:
         return self._each(lambda *values: [_scalar_op(name, *values)], 1, *args)[0]
 
     def loop(

@@ -19,7 +19,7 @@ from analysis.dtypes import DType
 WARPGROUP = 128
 
 type Static = int | np.ndarray
-type Operand = Reg | Static
+type Argument = Reg | Static
 
 
 def static(values: Any, axis: int = 0) -> np.ndarray:
@@ -51,10 +51,10 @@ class Reg:
             return self.data
         return self.machine.op("add", Reg(self.machine, self.data), self.offset).data
 
-    def op(self, name: str, *others: Operand) -> Reg:
+    def op(self, name: str, *others: Argument) -> Reg:
         return self.machine.op(name, self, *others)
 
-    def __add__(self, other: Operand) -> Reg:
+    def __add__(self, other: Argument) -> Reg:
         if not isinstance(other, Reg):
             return Reg(self.machine, self.data, self.offset + other)
         total = Reg(self.machine, self.data).op("add", Reg(self.machine, other.data))
@@ -71,22 +71,22 @@ class Reg:
     def __mod__(self, divisor: int) -> Reg:
         return self.op("rem.u32", divisor)
 
-    def __and__(self, other: Operand) -> Reg:
+    def __and__(self, other: Argument) -> Reg:
         return self.op("and", other)
 
-    def __or__(self, other: Operand) -> Reg:
+    def __or__(self, other: Argument) -> Reg:
         return self.op("or", other)
 
-    def __xor__(self, other: Operand) -> Reg:
+    def __xor__(self, other: Argument) -> Reg:
         return self.op("xor", other)
 
-    def __lshift__(self, count: Operand) -> Reg:
+    def __lshift__(self, count: Argument) -> Reg:
         return self.op("shl", count)
 
-    def __rshift__(self, count: Operand) -> Reg:
+    def __rshift__(self, count: Argument) -> Reg:
         return self.op("shr.u32", count)
 
-    def where(self, then: Operand, otherwise: Operand) -> Reg:
+    def where(self, then: Argument, otherwise: Argument) -> Reg:
         return self.op("select", then, otherwise)
 
     def spread(self, shape: Sequence[int]) -> Reg:
@@ -154,7 +154,7 @@ class Machine(abc.ABC):
     def constant(self, value: Static | bool) -> Reg: ...
 
     @abc.abstractmethod
-    def op(self, name: str, *args: Operand) -> Reg:
+    def op(self, name: str, *args: Argument) -> Reg:
         """An instruction without effects, named as in PTX, or a function of the math library."""
 
     @abc.abstractmethod

@@ -12,10 +12,10 @@ from analysis.dtypes import F32, I8, I32, U8, U32, DType
 from pallas_kernels.mosaic.machine.cluster import Barrier, Cluster
 from pallas_kernels.mosaic.machine.instructions import (
     WARPGROUP,
+    Argument,
     Machine,
     Matrix,
     Memory,
-    Operand,
     Reg,
     Static,
 )
@@ -68,7 +68,7 @@ class Simulator(Machine):
         self.peer = self.constant(self._peer)
         self.shared = self.constant(0)
 
-    def _array(self, value: Operand) -> np.ndarray:
+    def _array(self, value: Argument) -> np.ndarray:
         if isinstance(value, Reg):
             return value.whole
         array = np.array(value, ndmin=4)
@@ -84,7 +84,7 @@ class Simulator(Machine):
     def constant(self, value: Static | bool) -> Reg:
         return Reg(self, self._array(value))
 
-    def op(self, name: str, *args: Operand) -> Reg:
+    def op(self, name: str, *args: Argument) -> Reg:
         return Reg(self, OPS[name](*map(self._array, args)))
 
     def loop(

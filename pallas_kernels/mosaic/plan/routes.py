@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
-from analysis.ir.gemm import GemmFusion, Loop
+from analysis.ir.gemm import GemmFusion
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import coordinate
 from analysis.ir.nodes import Apply, Load, Node, convert, select, unwidened
@@ -24,17 +24,20 @@ from analysis.reasons import Refusal
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
 from pallas_kernels.mosaic.machine.instructions import WARPGROUP
-from pallas_kernels.mosaic.plan.tiles import Layout, Tile, find_tile
+from pallas_kernels.mosaic.plan.tiles import Layout, Tile, TileLoad, find_tile
 from pallas_kernels.mosaic.plan.traffic import STAGING, Traffic
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.gemm_program import gemm_program, k_loops
 from pallas_kernels.tiling.outputs import Outputs
+from pallas_kernels.tiling.program import branches
 from pallas_kernels.tiling.schedule import Schedule, ceil_div
 from pallas_kernels.tiling.tiler import KLoop, running_sums
 
 # For aligning the ring, for its barriers, and for Mosaic's one static byte. Each takes a whole KiB,
 # and Mosaic does not count its own: a kernel that leaves it no room compiles, and fails to launch.
-_RESERVED = 3072
+RESERVED = 3072
+MAX_ELEMENTS = 2**31 - 2**24  # Of an array, so that a tile past its end still has 32-bit addresses.
 _MAX_ACCUMULATOR_REGISTERS = 192
 
 
@@ -44,8 +47,8 @@ class Route(enum.Enum):
     STAGED = enum.auto()
 
 
-class Fragment(Node):
-    """The left operand's tile number `tile`, read with matrix loads and widened to 16 bits."""
+class MatrixLoad(Node):
+    """The left operand's tile number `tile`, read with ldmatrix and widened to 16 bits."""
 
     tile: int
 
@@ -57,7 +60,7 @@ class Fragment(Node):
 @dataclasses.dataclass(frozen=True)
 class Operand:
     """Attributes:
-    node: how to compute it, unless it is direct. A `Load` of array `~t` reads tile `t`.
+    node: how to compute it, unless it is direct.
     layout: where wgmma finds it: in the stage if direct, in the warpgroup's scratch if staged.
     """
 
@@ -78,8 +81,9 @@ class Product:
     count: int = 1
 
 
-def _terms(loop: Loop, full_f32: bool) -> list[tuple[int, Node, Node]]:
+def _terms(k: KLoop, full_f32: bool) -> list[tuple[int, Node, Node]]:
     """The products of a loop. f32 times bf16 is two bf16 products, more exact than one of TF32."""
+    loop = k.loop
     pairs = list(enumerate(zip(loop.lhs, loop.rhs, strict=True)))
     narrow = all(dtypes.holds(BF16, unwidened(b).dtype) for b in loop.rhs)
     if loop.lhs[0].dtype != F32 or full_f32 or not narrow:
@@ -99,16 +103,16 @@ def _terms(loop: Loop, full_f32: bool) -> list[tuple[int, Node, Node]]:
 class Stretch:
     """One k loop of the kernel: its tiles, and the products of each step."""
 
-    def __init__(self, plan: Plan, loop: Loop) -> None:
+    def __init__(self, plan: KernelPlan, k: KLoop) -> None:
         self._plan, config = plan, plan.config
-        self.k = KLoop(plan.schedule, loop)
+        self.k = k
         self.tiles: list[Tile] = []
         self.zeroed: set[int] = set()  # Tiles that must hold zeros past the end of k.
         self.scratch = 0
         self._found: dict[tuple[Load, str], int | None] = {}
         self._extents = {"i": config.block_m, "j": config.block_n, "lane": config.block_k}
         self._operand = functools.cache(self._route)
-        terms = _terms(loop, plan.full_f32)
+        terms = _terms(k, plan.full_f32)
         lefts = [self._operand(a, "i") for _, a, _ in terms]
         self.products: list[Product] = []
         for a, (number, _, node) in zip(lefts, terms, strict=True):
@@ -191,7 +195,7 @@ class Stretch:
             tile, bits = self.tiles[number], dtypes.bits(load.dtype)
             if fragments and tile.is_plain and isinstance(term, Node):
                 if load.dtype in (BF16, F16) and self._plan.claim_rows(16):
-                    return convert(Fragment(load.dtype, number), term.dtype)
+                    return convert(MatrixLoad(load.dtype, number), term.dtype)
                 order = bits if tile.lanes[0] == "lane" else 16
                 if (
                     widens
@@ -199,7 +203,7 @@ class Stretch:
                     and load.dtype != dtypes.BOOL
                     and self._plan.claim_rows(order)
                 ):
-                    return convert(Fragment(fragments, number), term.dtype)
+                    return convert(MatrixLoad(fragments, number), term.dtype)
             if load is not term:
                 return None
             pack = 2 if bits == 4 else 1
@@ -208,7 +212,7 @@ class Stretch:
                 for a, n in zip(tile.lanes, tile.repeats, strict=True)
             )
             address = (row * (tile.layout.width // tile.itemsize) + column) * pack
-            return Load(load.dtype, ~number, address + self.k(load.address) % pack, ALWAYS)
+            return TileLoad(load.dtype, number, address + self.k(load.address) % pack, ALWAYS)
 
         return self.k(node, from_tile)
 
@@ -228,11 +232,11 @@ def fits_registers(fusion: GemmFusion, config: MosaicConfig) -> bool:
 
 def stages(config: MosaicConfig, stage: float, scratch: int, device: Device) -> int:
     """How many steps of `stage` bytes are in flight, if each consumer has `scratch` bytes."""
-    room = device.shared_memory - _RESERVED - 2 * scratch - 8 * STAGING.end
+    room = device.shared_memory - RESERVED - 2 * scratch - 8 * STAGING.end
     return min(config.stages, int(room // max(stage * config.rings, 1)))
 
 
-class Plan:
+class KernelPlan:
     """Everything about a kernel that is known before it runs. Raises `Refusal` if it cannot exist.
 
     Attributes:
@@ -259,40 +263,56 @@ class Plan:
             raise Refusal(f"the accumulators of a {config} tile do not fit in registers")
         self.schedule = Schedule(fusion, config, config.cluster)
         self.row_order: int | None = None
-        self.stretches = [Stretch(self, loop) for loop in fusion.loops]
-        if (self.row_order or 16) < 16 and any(
-            product.a.route is Route.DIRECT for s in self.stretches for product in s.products
-        ):
-            self.row_order = 16  # wgmma reads a direct operand's rows in their natural order.
-            self.stretches = [Stretch(self, loop) for loop in fusion.loops]
-        self.row_order = self.row_order or 16
+        self._route_operands()
         self.outputs = Outputs(self.schedule, self._run)
-        arrays = (*fusion.inputs, *self.outputs.buffers)
-        if max(array.size for array in arrays) >= 2**31 - 2**24:
+        self.program = gemm_program(self.schedule, list(self.stretch_of), self.outputs)
+        self.branches = branches(self.program.body)
+        if max(array.size for array in (*fusion.inputs, *self.outputs.buffers)) >= MAX_ELEMENTS:
             raise Refusal("Mosaic kernels index with 32 bits")
+        self.traffic = Traffic(self.outputs, fusion.inputs, config, self.row_order == 16)
+        self._lay_out_shared_memory(device)
+        self._plan_loads()
+        self.blocks = 2 if config.cluster else 1
+        self.clusters = min(device.cores // self.blocks, self.schedule.tiles)
+
+    def _route_operands(self) -> None:
+        def route(row_order: int | None) -> None:
+            self.row_order = row_order
+            loops = k_loops(self.schedule)
+            self.stretch_of = {loop: Stretch(self, loop.stretch) for loop in loops if loop.stretch}
+            self.stretches = list(self.stretch_of.values())
+
+        route(None)
+        lefts = (product.a for stretch in self.stretches for product in stretch.products)
+        if (self.row_order or 16) < 16 and any(a.route is Route.DIRECT for a in lefts):
+            route(16)  # wgmma reads a direct operand's rows in their natural order.
+        self.row_order = self.row_order or 16
+
+    def _lay_out_shared_memory(self, device: Device) -> None:
+        """The rings, then each consumer's scratch, each warp's staging, and the barriers."""
         self.stage = max(stretch.size for stretch in self.stretches)
         self.scratch = max(stretch.scratch for stretch in self.stretches)
-        self.traffic = Traffic(self.outputs, fusion.inputs, config, self.row_order == 16)
-        self.stages = stages(config, self.stage, self.scratch, device)
-        if full_f32:  # It may stage more than the GPU would, and a CPU has the room.
+        self.stages = stages(self.config, self.stage, self.scratch, device)
+        if self.full_f32:  # It may stage more than the GPU would, and a CPU has the room.
             self.stages = max(self.stages, 2)
         if self.stages < 2:
-            raise Refusal(f"two steps of a {config} tile do not fit in shared memory")
-        self.spare = config.rings * self.stages * self.stage  # Where the scratch starts.
+            raise Refusal(f"two steps of a {self.config} tile do not fit in shared memory")
+        self.spare = self.config.rings * self.stages * self.stage  # Where the scratch starts.
         self.staging = self.spare + 2 * self.scratch
         self.barriers = self.staging + 8 * STAGING.end
         self.shared_memory = self.barriers + 512
-        self.blocks = 2 if config.cluster else 1
-        self.clusters = min(device.cores // self.blocks, self.schedule.tiles)
-        tiles = [(t, n in s.zeroed) for s in self.stretches for n, t in enumerate(s.tiles)]
+
+    def _plan_loads(self) -> None:
+        """What the ring brings to the epilogue, TMA's views, and whether threads copy any tile."""
         # A stage held through an epilogue would stall the other consumer of a ping-pong pair.
-        most = 0 if config.pingpong else self.stages - 1
+        most = 0 if self.config.pingpong else self.stages - 1
         self.closing = self.traffic.closing_steps(self.stage, most)
         self.brought = {load: self.traffic.boxes[load] for step in self.closing for load, _ in step}
+        tiles = [(t, n in s.zeroed) for s in self.stretches for n, t in enumerate(s.tiles)]
         views = [(tile.array, tile.box.stride) for tile, _ in tiles if tile.box]
         views += [(load.array, box.stride) for load, box in self.brought.items()]
         self.views = list(dict.fromkeys(views))
-        self.first_view = len(fusion.inputs) + (self.schedule.table is not None)
+        self.first_view = len(self.program.inputs)
         self.first_output = self.first_view + len(self.views)
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
 
@@ -308,7 +328,7 @@ class Plan:
 
 
 def reads_tiles(term: Term) -> bool:
-    return any(isinstance(t, Fragment) or (isinstance(t, Load) and t.array < 0) for t in walk(term))
+    return any(isinstance(t, MatrixLoad | TileLoad) for t in walk(term))
 
 
 def global_loads(roots: object) -> list[Load]:

@@ -24,6 +24,10 @@ from pallas_kernels.tiling.schedule import ceil_div
 from pallas_kernels.tiling.tiler import KLoop
 
 
+class TileLoad(Load):
+    """A load from shared memory: `array` is the number of a tile, and `address` is within it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """`rows` rows of `width` bytes at `offset`, cut into chunks that are `swizzle` bytes wide."""

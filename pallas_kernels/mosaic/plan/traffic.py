@@ -17,7 +17,8 @@ from analysis.ir.nodes import Load
 from analysis.ir.terms import find
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.mosaic.plan.tiles import Box, Layout, box_of, contiguous
-from pallas_kernels.tiling.outputs import Outputs, Reduce, Store
+from pallas_kernels.tiling.outputs import Outputs
+from pallas_kernels.tiling.program import Reduce, Store, branches
 from pallas_kernels.tiling.tiler import lanes_of
 
 LINE = 128  # Bytes.
@@ -59,7 +60,7 @@ class Traffic:
         self, outputs: Outputs, inputs: Sequence[Array], config: MosaicConfig, in_order: bool
     ) -> None:
         self._config, columns = config, config.block_n
-        stores = [store for branch in outputs.branches.values() for store in branch]
+        stores = [store for branch in branches(outputs.stores).values() for store in branch]
         whole = any(node.lane == "j" for node in find(stores, Reduce))
         self.width = columns if whole or columns % PANEL else PANEL
 

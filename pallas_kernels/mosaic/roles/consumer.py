@@ -2,12 +2,102 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Sequence
+
+from analysis.ir.index import Index, total
+from analysis.ir.nodes import Accumulator
 from pallas_kernels.mosaic.machine.instructions import Reg, join
 from pallas_kernels.mosaic.roles import fragments
-from pallas_kernels.mosaic.roles.epilogue import Epilogue
-from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
+from pallas_kernels.mosaic.roles.epilogue import Registers, Writeback
+from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.mainloop import MainLoop
 from pallas_kernels.mosaic.roles.pipeline import Ring
+from pallas_kernels.tiling.program import Assign, Loop, Statement
+
+
+def _steps(body: Sequence[Statement]) -> Index:
+    """How many stages of the ring the loops of `body` take."""
+    loops = [statement for statement in body if isinstance(statement, Loop)]
+    return total(
+        loop.count if loop.stretch else _steps(loop.body) * loop.count.offset for loop in loops
+    )
+
+
+def _numbers(loop: Loop) -> list[int]:
+    return [target.number for target in loop.assigned if isinstance(target, Accumulator)]
+
+
+class _Consumer:
+    """Interprets the tile program. A `place` is the thread's place in the ring."""
+
+    def __init__(self, ring: Ring) -> None:
+        m, plan = ring.machine, ring.plan
+        self._ring, self._plan = ring, plan
+        top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.config.rows
+        self._blocks = blocks = plan.config.rows // 64
+        rows = [top + fragments.rows(m, b, plan.row_order or 16, blocks) for b in range(blocks)]
+        scratch = m.shared + m.warpgroup * plan.scratch + plan.spare
+        self._main_loops = {
+            loop: MainLoop(ring, stretch, top, rows, scratch)
+            for loop, stretch in plan.stretch_of.items()
+        }
+        self._epilogue = Writeback(ring, top, rows)
+
+    def turn(self, scope: Scope, number: Reg, place: list[Reg]) -> list[Reg]:
+        ring, plan, body = self._ring, self._plan, self._plan.program.body
+        if plan.alternates:  # Step over the stages of the other consumer's last tile.
+            number = number * 2 + ring.machine.warpgroup
+            steps = ring.tile(scope, (number + -1).op("max.s32", 0))(_steps(body))
+            skipped = number.op("setp.gt.s32", 0).where(steps, 0)
+            place = [(place[0] + skipped) % plan.stages, place[1]]
+        tile = ring.tile(scope, number)
+        self._epilogue.load_early(tile)
+        registers: Registers = {}
+        place = self._run(body, tile, place, registers)
+        return self._epilogue.run(tile, place, registers)
+
+    def _run(
+        self, body: Sequence[Statement], scope: Scope, place: list[Reg], registers: Registers
+    ) -> list[Reg]:
+        """Runs all but the stores, which the epilogue makes together. It updates `registers`."""
+        totals: list[Reg] = []  # The accumulators side by side, while k loops follow each other.
+        for statement in body:
+            match statement:
+                case Assign(Accumulator(_, number), value):
+                    registers[number] = self._epilogue.evaluate(scope, value, registers)
+                case Loop() if statement.stretch:
+                    numbers, groups = _numbers(statement), self._plan.config.block_n // 8
+                    if not totals:
+                        blocks = zip(*(registers[number] for number in numbers), strict=True)
+                        totals = scope.machine.begin_products([join(row, 0) for row in blocks])
+                    place, totals = self._main_loops[statement].run(scope, place, totals)
+                    for i, number in enumerate(numbers):
+                        registers[number] = [block.take(0, i * groups, groups) for block in totals]
+                case Loop():
+                    place = self._repeat(statement, scope, place, registers)
+        return place
+
+    def _repeat(
+        self, loop: Loop, scope: Scope, place: list[Reg], registers: Registers
+    ) -> list[Reg]:
+        carried = [number for number in _numbers(loop) if number in registers]
+
+        def packed(place: list[Reg], registers: Registers) -> list[Reg]:
+            return [*place, *(block for number in carried for block in registers[number])]
+
+        def unpacked(state: list[Reg]) -> Registers:
+            blocks = map(list, itertools.batched(state[2:], self._blocks))
+            return dict(zip(carried, blocks, strict=True))
+
+        def step(counter: Reg, state: list[Reg]) -> list[Reg]:
+            inner, at = registers | unpacked(state), scope.nested(**{loop.counter: counter})
+            return packed(self._run(loop.body, at, state[:2], inner), inner)
+
+        state = scope.machine.loop(scope(loop.count), packed(place, registers), step)
+        registers |= unpacked(state)
+        return state[:2]
 
 
 def consume(ring: Ring, scope: Scope) -> None:
@@ -15,59 +105,10 @@ def consume(ring: Ring, scope: Scope) -> None:
 
     Then one consumer's epilogue runs under the other's main loop. Only the ring orders them.
     """
-    m, plan, fusion = ring.machine, ring.plan, ring.plan.fusion
-    top = m.constant(0) if plan.config.pingpong else m.warpgroup * plan.config.rows
-    blocks = plan.config.rows // 64
-    rows = [top + fragments.rows(m, block, plan.row_order or 16, blocks) for block in range(blocks)]
-    scratch = m.shared + m.warpgroup * plan.scratch + plan.spare
-    loops = [MainLoop(ring, stretch, top, rows, scratch) for stretch in plan.stretches]
-    epilogue = Epilogue(ring, top, rows)
-
-    def zeros(count: int) -> list[Reg]:
-        return [m.constant(0).spread((count * plan.config.block_n // 8, 2, 2))] * len(rows)
-
-    def products(tile: Scope, place: list[Reg]) -> tuple[list[Reg], list[Reg]]:
-        totals = m.begin_products(zeros(fusion.products))
-        for loop in loops:
-            place, totals = loop.run(tile, place, totals)
-        return place, totals
-
-    def summed(tile: Scope, place: list[Reg]) -> tuple[list[Reg], list[Reg]]:
-        add = instruction("add", plan.outputs.summed[0].dtype)
-
-        def part(r: Reg, state: list[Reg]) -> list[Reg]:
-            inner = tile.nested(r=r)
-            place, totals = products(inner, state[:2])
-            terms = epilogue.summands(inner, totals)
-            return [
-                *place,
-                *(old.op(add, join(new, 0)) for old, new in zip(state[2:], terms, strict=True)),
-            ]
-
-        state = m.loop(m.constant(fusion.r), [*place, *zeros(len(plan.outputs.summed))], part)
-        return state[:2], [
-            join(pair, 0) for pair in zip(zeros(fusion.products), state[2:], strict=True)
-        ]
-
-    def turn(number: Reg, place: list[Reg]) -> list[Reg]:
-        if plan.alternates:  # Step over the stages of the other consumer's last tile.
-            number = number * 2 + m.warpgroup
-            other = ring.tile(scope, (number + -1).op("max.s32", 0))
-            steps = other(
-                sum((s.k.count for s in plan.stretches[1:]), plan.stretches[0].k.count) * fusion.r
-            )
-            place = [
-                (place[0] + number.op("setp.gt.s32", 0).where(steps, 0)) % plan.stages,
-                place[1],
-            ]
-        tile = ring.tile(scope, number)
-        epilogue.load_early(tile)
-        place, totals = summed(tile, place) if plan.outputs.summed else products(tile, place)
-        return epilogue.run(tile, place, totals)
-
+    m, plan, consumer = ring.machine, ring.plan, _Consumer(ring)
     # Every stage starts empty.
     m.arrive(ring.empty(ring.slots), m.warpgroup.op("setp.eq.u32", 0) if plan.alternates else None)
     turns = ring.turns(scope)
-    m.loop(
-        (turns + m.warpgroup * -1 + 1) // 2 if plan.alternates else turns, [m.constant(0)] * 2, turn
-    )
+    if plan.alternates:
+        turns = (turns + m.warpgroup * -1 + 1) // 2
+    m.loop(turns, [m.constant(0)] * 2, functools.partial(consumer.turn, scope))

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from analysis.ir.guard import ALWAYS
-from analysis.ir.nodes import Load
-from pallas_kernels.mosaic.machine.instructions import Memory, Reg, static
+from analysis.ir.nodes import Load, Node
+from pallas_kernels.mosaic.machine.instructions import Memory, Reg, join, static
 from pallas_kernels.mosaic.plan.routes import accumulators, global_loads
 from pallas_kernels.mosaic.plan.tiles import Layout
 from pallas_kernels.mosaic.plan.traffic import LINE, runs
@@ -17,16 +17,18 @@ from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring
 from pallas_kernels.mosaic.roles.staging import Staging, read_panel
-from pallas_kernels.tiling.outputs import Store
+from pallas_kernels.tiling.program import Store
 from pallas_kernels.tiling.tiler import lanes_of
 
 _EARLY_REGISTERS = 32
 
 # Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
 type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
+# For each accumulator's number, its fragment of each block of 64 rows.
+type Registers = dict[int, list[Reg]]
 
 
-class Epilogue:
+class Writeback:
     """Works on panels of 64 rows by up to 64 columns, so that few registers are live at once."""
 
     def __init__(self, ring: Ring, top: Reg, rows: Sequence[Reg]) -> None:
@@ -66,26 +68,24 @@ class Epilogue:
                 for _, _, names in self._panels:
                     scope.bind(**names).words(load, early=True)
 
-    def _scopes(self, totals: Sequence[Reg]) -> list[tuple[int, int, dict[str, Any]]]:
+    def _scopes(self, registers: Registers) -> list[tuple[int, int, dict[str, Any]]]:
         def accumulator(block: int, first: int, number: int) -> Reg:
-            return totals[block].take(
-                0, (number * self._plan.config.block_n + first) // 8, self._width // 8
-            )
+            return registers[number][block].take(0, first // 8, self._width // 8)
 
         return [
             (block, first, {**names, "accumulator": functools.partial(accumulator, block, first)})
             for block, first, names in self._panels
         ]
 
-    def summands(self, scope: Scope, totals: Sequence[Reg]) -> list[list[Reg]]:
-        """For each block, the panels of the values that are summed over `r`."""
-        parts: list[list[Reg]] = [[] for _ in totals]
-        for node in self._plan.outputs.summed:
-            for block, _, names in self._scopes(totals):
-                parts[block].append(scope.bind(**names)(node).spread((self._width // 8, 2, 2)))
-        return parts
+    def evaluate(self, scope: Scope, node: Node, registers: Registers) -> list[Reg]:
+        """The whole tile of a value, for each block of 64 rows."""
+        panels: dict[int, list[Reg]] = {}
+        for block, _, names in self._scopes(registers):
+            panel = scope.bind(**names)(node).spread((self._width // 8, 2, 2))
+            panels.setdefault(block, []).append(panel)
+        return [join(row, 0) for row in panels.values()]
 
-    def run(self, scope: Scope, place: list[Reg], totals: Sequence[Reg]) -> list[Reg]:
+    def run(self, scope: Scope, place: list[Reg], registers: Registers) -> list[Reg]:
         """Takes the tile's closing steps from the ring, and makes its stores."""
         ring, m, (slot, parities) = self._ring, scope.machine, place
         arrived: _Arrived = {}
@@ -95,8 +95,8 @@ class Epilogue:
             arrived |= {panel: (layout, ring.stage(slot)) for panel, layout in step.items()}
             held.append(slot)
             slot = ring.after(slot)
-        for guard, stores in self._plan.outputs.branches.items():
-            work = functools.partial(self._store_all, scope, totals, stores, arrived)
+        for guard, stores in self._plan.branches.items():
+            work = functools.partial(self._store_all, scope, registers, stores, arrived)
             if guard is ALWAYS:
                 work()
             else:
@@ -106,10 +106,10 @@ class Epilogue:
         return [slot, parities]
 
     def _store_all(
-        self, scope: Scope, totals: Sequence[Reg], stores: Sequence[Store], arrived: _Arrived
+        self, scope: Scope, registers: Registers, stores: Sequence[Store], arrived: _Arrived
     ) -> None:
         scope, plan = scope.nested(), self._plan
-        m, panels = scope.machine, self._scopes(totals)
+        m, panels = scope.machine, self._scopes(registers)
         top = self._top + m.thread // 32 * 16
         staging = Staging(m, plan, top)
         loads = global_loads([store.value for store in stores])

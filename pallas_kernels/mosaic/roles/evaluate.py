@@ -16,12 +16,12 @@ from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Node, P
 from analysis.ir.terms import Term
 from analysis.rules.elementwise import COMPARISONS, LIBRARY
 from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join
-from pallas_kernels.mosaic.plan.routes import Fragment
-from pallas_kernels.mosaic.plan.tiles import Tile, contiguous
+from pallas_kernels.mosaic.plan.routes import MatrixLoad
+from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.fragments import PAIRED
 from pallas_kernels.scalar import formats
-from pallas_kernels.tiling.outputs import Reduce
+from pallas_kernels.tiling.program import Bind, Reduce, Statement
 
 _FLOAT = {
     "add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn", "max": "max.NaN",
@@ -66,10 +66,12 @@ class Scope:
         """A scope for a loop or a branch, whose values are forgotten after it."""
         return Scope(self.machine, {**self.names, **names}, dict(self._known))
 
-    def define(self, names: Iterable[tuple[str, Index]]) -> Scope:
+    def define(self, body: Iterable[Statement]) -> Scope:
+        """With the integers that `body` binds."""
         scope = self
-        for name, value in names:
-            scope = scope.bind(**{name: scope(value)})
+        for statement in body:
+            if isinstance(statement, Bind):
+                scope = scope.bind(**{statement.name: scope(statement.value)})
         return scope
 
     def key(self, term: Term, form: str = "single") -> tuple[Any, ...]:
@@ -104,8 +106,8 @@ class Scope:
 
     def _load(self, load: Load, early: bool) -> Reg:
         size, memory = load.dtype.itemsize, None
-        if load.array < 0:
-            tile: Tile = self.names["tiles"][~load.array]
+        if isinstance(load, TileLoad):
+            tile: Tile = self.names["tiles"][load.array]
             width = tile.layout.width // size
             row, column = self(load.address // width), self(load.address % width)
             at = tile.layout.address(self.names["stage"], row, column * size)
@@ -189,7 +191,7 @@ class Scope:
         """Whether a 16-bit value only exists two to a register."""
         if isinstance(node, Load):
             return node.dtype.itemsize == 2 and self._is_vector(node)
-        return isinstance(node, Fragment) or (
+        return isinstance(node, MatrixLoad) or (
             isinstance(node, Apply) and node.dtype in PAIRED and node.op in _FLOAT
         )
 
@@ -204,7 +206,7 @@ class Scope:
 
     def _pair(self, node: Node) -> Reg:
         match node:
-            case Fragment(dtype, number):
+            case MatrixLoad(dtype, number):
                 return self.names["fragments"].pairs(number, *self.names["unit"], dtype)
             case Load() if self._is_vector(node):
                 return self.words(node)

@@ -86,7 +86,7 @@ def widen(codes: Reg, source: DType, target: DType) -> Reg:
     return biased.op(f"sub.rn.{kind}", twice(2**places + bias, target))
 
 
-class Reader:
+class TileReader:
     """Reads fragments of one step's tiles, for the warpgroup whose rows start at `top`.
 
     Shared memory is read once, in `words`, which may be called well before the values are wanted.

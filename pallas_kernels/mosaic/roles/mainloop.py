@@ -8,7 +8,7 @@ from typing import Any
 from analysis.dtypes import F32
 from analysis.ir.terms import find
 from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, join
-from pallas_kernels.mosaic.plan.routes import Fragment, Operand, Route, Stretch
+from pallas_kernels.mosaic.plan.routes import MatrixLoad, Operand, Route, Stretch
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
 from pallas_kernels.mosaic.roles.pipeline import Ring, k_loop
@@ -35,7 +35,7 @@ class MainLoop:
         self._width = config.block_k
         if self._in_registers:
             self._width = min(config.unit_k, config.block_k * len(rows) // 2)
-        self._fragments = find([operand.node for operand in stretch.operands], Fragment)
+        self._fragments = find([operand.node for operand in stretch.operands], MatrixLoad)
         along = {"along": ("lane", config.block_k)}
         self._units: list[dict[str, Any]] = [
             {"i": row, "lane": lane, "unit": (block, first, self._width), **along}
@@ -71,7 +71,7 @@ class MainLoop:
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
-        reader = fragments.Reader(
+        reader = fragments.TileReader(
             self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals)
         )
         scope = scope.bind(stage=stage, fragments=reader)

@@ -8,7 +8,7 @@ from typing import Any
 
 from analysis.ir.nodes import Load
 from pallas_kernels.mosaic.machine.instructions import WARPGROUP, Machine, Reg, static
-from pallas_kernels.mosaic.plan.routes import Plan, global_loads
+from pallas_kernels.mosaic.plan.routes import KernelPlan, global_loads
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.tiling.tiler import KLoop, lanes_of
 
@@ -22,7 +22,7 @@ class Ring:
     """
 
     machine: Machine
-    plan: Plan
+    plan: KernelPlan
 
     @property
     def number(self) -> Reg:
@@ -73,7 +73,7 @@ class Ring:
 
     def tile(self, scope: Scope, turn: Reg) -> Scope:
         first, stride = self._tiles()
-        return scope.nested(tile=turn * stride + first).define(self.plan.schedule.names)
+        return scope.nested(tile=turn * stride + first).define(self.plan.program.body)
 
 
 def k_loop(

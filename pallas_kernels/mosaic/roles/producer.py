@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from analysis.ir.index import Index, substitute
@@ -16,6 +16,7 @@ from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring, k_loop
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
+from pallas_kernels.tiling.program import Loop, Statement
 from pallas_kernels.tiling.schedule import LANES
 
 
@@ -135,18 +136,23 @@ def _close(ring: Ring, scope: Scope, consumer: Reg, place: list[Reg]) -> list[Re
 def produce(ring: Ring, scope: Scope) -> None:
     """Loads every step of every tile of this block, in the order that the consumers want them."""
     m, plan = ring.machine, ring.plan
-    loaders = [_Loader(ring, stretch) for stretch in plan.stretches]
+    loaders = {loop: _Loader(ring, stretch) for loop, stretch in plan.stretch_of.items()}
+
+    def follow(body: Sequence[Statement], at: Scope, consumer: Reg, place: list[Reg]) -> list[Reg]:
+        """Of a tile program, the producer interprets only the loops, for their loads."""
+        for loop in (statement for statement in body if isinstance(statement, Loop)):
+            if loop.stretch:
+                place = loaders[loop].run(at, consumer, place)
+            else:
+                place = m.loop(at(loop.count), place, functools.partial(step, loop, at, consumer))
+        return place
+
+    def step(loop: Loop, at: Scope, consumer: Reg, number: Reg, place: list[Reg]) -> list[Reg]:
+        return follow(loop.body, at.nested(**{loop.counter: number}), consumer, place)
 
     def turn(number: Reg, place: list[Reg]) -> list[Reg]:
-        tile = ring.tile(scope, number)
-
-        def part(r: Reg, place: list[Reg]) -> list[Reg]:
-            inner = tile.nested(r=r)
-            return functools.reduce(
-                lambda at, loader: loader.run(inner, number & 1, at), loaders, place
-            )
-
-        return _close(ring, tile, number & 1, m.loop(m.constant(plan.fusion.r), place, part))
+        tile, consumer = ring.tile(scope, number), number & 1
+        return _close(ring, tile, consumer, follow(plan.program.body, tile, consumer, place))
 
     def work() -> None:
         _, parities = m.loop(ring.turns(scope), [m.constant(0)] * 2, turn)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from analysis.ir.nodes import Load
 from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join, static
-from pallas_kernels.mosaic.plan.routes import Plan
+from pallas_kernels.mosaic.plan.routes import KernelPlan
 from pallas_kernels.mosaic.plan.tiles import Layout, contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, STAGING
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope
-from pallas_kernels.tiling.outputs import Store
+from pallas_kernels.tiling.program import Store
 
 
 def _matrix_rows(layout: Layout, base: Reg, top: Reg | int) -> Reg:
@@ -36,7 +36,7 @@ def read_panel(layout: Layout, base: Reg, top: Reg | int) -> Reg:
 class Staging:
     """Turns fragments into whole lines and back, for a warp whose first row of a tile is `top`."""
 
-    def __init__(self, m: Machine, plan: Plan, top: Reg) -> None:
+    def __init__(self, m: Machine, plan: KernelPlan, top: Reg) -> None:
         self._machine, self._plan, self._top = m, plan, top
         self._base = m.shared + (m.warpgroup * 4 + m.thread // 32) * STAGING.end + plan.staging
 

@@ -1,0 +1,51 @@
+"""The tile program of a `GemmFusion`.
+
+for r:                        # only where the results sum over a batch axis
+    accumulators = 0
+    for step in each stretch of k:
+        accumulators += lhs @ rhs
+    sums += epilogue(accumulators)
+store epilogue(accumulators), or the sums
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from analysis.ir.index import ZERO, Index
+from analysis.ir.nodes import Accumulator, constant
+from pallas_kernels.tiling.outputs import Outputs
+from pallas_kernels.tiling.program import Assign, Bind, Contract, Loop, Statement, TileProgram
+from pallas_kernels.tiling.schedule import Schedule
+from pallas_kernels.tiling.tiler import KLoop
+
+
+def k_loops(schedule: Schedule) -> list[Loop]:
+    """A loop of contractions for each stretch of k."""
+    fusion, loops = schedule.fusion, []
+    for stretch in fusion.loops:
+        k = KLoop(schedule, stretch)
+        body = (
+            Contract(Accumulator(fusion.accumulator, number), lhs, rhs)
+            for number, (lhs, rhs) in enumerate(zip(stretch.lhs, stretch.rhs, strict=True))
+        )
+        loops.append(Loop("step", k.first, k.count, tuple(body), k))
+    return loops
+
+
+def gemm_program(schedule: Schedule, loops: Sequence[Loop], outputs: Outputs) -> TileProgram:
+    fusion, config = schedule.fusion, schedule.config
+    products: list[Statement] = [Assign(x, constant(0, x.dtype)) for x in loops[0].assigned]
+    products += loops
+    if outputs.summed:
+        products += (Assign(total, total + term) for total, term in outputs.summed.items())
+        zeros = [Assign(total, constant(0, total.dtype)) for total in outputs.summed]
+        products = [*zeros, Loop("r", ZERO, Index.of(fusion.r), tuple(products))]
+    return TileProgram(
+        inputs=(*fusion.inputs, *filter(None, [schedule.table])),
+        outputs=tuple(outputs.buffers),
+        lanes={"i": config.block_m, "j": config.block_n, "lane": config.block_k},
+        tiles=schedule.tiles,
+        busy=schedule.busy,
+        body=(*(Bind(*named) for named in schedule.names), *products, *outputs.stores),
+    )
