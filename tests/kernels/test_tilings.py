@@ -12,6 +12,7 @@ from pallas_kernels import backends
 from pallas_kernels.mosaic.machine.cluster import RaceError
 from pallas_kernels.mosaic.machine.simulator import Simulator
 from pallas_kernels.mosaic.roles.pipeline import Ring
+from pallas_kernels.tiling.program import branches
 from tests.support import harness
 from tests.support.harness import Case
 
@@ -109,7 +110,7 @@ def test_only_the_last_tile_of_a_long_reduction_masks_its_padding(backend, knobs
     specs, config = f"bf16[{m},64]~2 bf16[64,{n}]~2", BASE[backend] | knobs
     planned = harness.check(fn, specs, backend=backend, config=config, outside=None).kernel
     kernel = backends.build(planned.gemm, planned.config, planned.device)
-    assert len(getattr(kernel, "plan", kernel).outputs.branches) == 2
+    assert len(branches(getattr(kernel, "plan", kernel).program.body)) == 2
 
 
 def spell(value):
