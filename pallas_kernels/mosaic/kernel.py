@@ -65,7 +65,7 @@ class MosaicKernel:
         plan = self.plan
         identity = plan.fusion.flat, plan.config, tuple(plan.lengths.items())
         grid = plan.clusters, plan.blocks, plan.warpgroups
-        memory = plan.shared_memory, tuple(plan.views)
+        memory = plan.shared_memory, tuple((array, (row,)) for array, row in plan.views)
         return Launch(self.name, identity, self.program, plan.outputs.buffers, *grid, *memory)
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.buffers import aligned_outputs, whole_inputs
 from pallas_kernels.scalar import formats
 from pallas_kernels.triton import compat, interpreter
 
@@ -61,8 +62,8 @@ def launch(
     if interpret:
         run = functools.partial(interpreter.run, source, name, grid, tuple(out_types))
         return list(jax.pure_callback(run, list(out_types), *args))
-    return compat.jax_triton().triton_call(
-        *map(formats.packed, args),
+    outputs = compat.jax_triton().triton_call(
+        *whole_inputs(list(map(formats.packed, args))),
         kernel=_jitted(source, name),
         out_type=list(out_types),
         grid=grid,
@@ -77,3 +78,4 @@ def launch(
             **compat.options(),
         },
     )
+    return aligned_outputs(outputs)

@@ -174,3 +174,23 @@ def test_threads_copy_a_broadcast_through_l1_and_a_gather_past_it():
     (stretch,) = backends.build(planned.gemm, planned.config, planned.device).plan.stretches
     cached = {planned.arguments[t.array]: t.is_broadcast for t in stretch.tiles if not t.box}
     assert cached == {0: False, 1: True}
+
+
+@pytest.mark.parametrize(
+    "fn, specs, unit",
+    [
+        (lambda x, order, w: x[order] @ w, "bf16[50,128] s32[70]<50 bf16[128,64]", "wgmma read"),
+        (lambda x, w: jnp.abs(x) @ w, "bf16[70,1024] bf16[1024,64]", "TMA wrote"),
+    ],
+    ids=["copied_then_multiplied", "read_then_refilled"],
+)
+def test_the_race_detector_catches_a_missing_proxy_fence(fn, specs, unit, monkeypatch):
+    args = harness.arrays(specs)
+    with harness.forcing(BASE["mosaic"]):
+        (planned,) = fusion.explain(fn, *args, backend="mosaic").fusions
+    launch = backends.build(planned.gemm, planned.config, planned.device, interpret=True).launch
+    inputs = [args[i] for i in planned.arguments]
+    launch.simulate(*inputs)
+    monkeypatch.setattr(Simulator, "fence_proxies", lambda self: None)
+    with pytest.raises(RaceError, match=f"{unit} .* no proxy fence"):
+        launch.simulate(*inputs)

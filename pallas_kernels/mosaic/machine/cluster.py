@@ -3,6 +3,10 @@
 Each warpgroup is a Python thread, and one runs at a time. Each keeps a vector clock, which barriers
 carry from those that arrive to those that wait. Two accesses to the same 16 bytes of shared memory,
 one of them a write, are a race unless the clocks order them.
+
+TMA and wgmma reach shared memory through another proxy than threads do, and PTX orders them after
+a thread's access only across a proxy fence. So a clock has a second row: the accesses that are
+known to lie before a fence.
 """
 
 from __future__ import annotations
@@ -37,28 +41,54 @@ class Barrier:
             self.phase, self.pending, self.released = self.phase + 1, self.count, self.arrived
 
 
+class _History:
+    """The last write, and each warpgroup's last read, of every 16 bytes."""
+
+    def __init__(self, cells: int, threads: int) -> None:
+        self._writer = np.zeros(cells, np.int64)
+        self._written = np.zeros(cells, np.int64)
+        self._read = np.zeros((threads, cells), np.int64)
+
+    def precedes(self, cells: np.ndarray, clock: np.ndarray, write: bool) -> bool:
+        """Whether `clock` has seen each access that a new one conflicts with."""
+        ordered = np.all(self._written[cells] <= clock[self._writer[cells]])
+        return bool(ordered and not (write and np.any(self._read[:, cells] > clock[:, None])))
+
+    def record(self, cells: np.ndarray, thread: int, time: int, write: bool) -> None:
+        if write:
+            self._writer[cells], self._written[cells] = thread, time
+        else:
+            self._read[thread, cells] = time
+
+
 class Block:
     """One block's shared memory. It starts as NaN patterns, so that a stale read shows."""
 
     def __init__(self, size: int, threads: int) -> None:
         self.memory = np.full(size, 0xFF, np.uint8)
         self.barriers: dict[int, Barrier] = {}
-        self._writer = np.zeros(size // 16, np.int64)
-        self._written = np.zeros(size // 16, np.int64)
-        self._read = np.zeros((threads, size // 16), np.int64)
+        self._all, self._by_threads = (_History(size // 16, threads) for _ in range(2))
 
-    def access(self, addresses: np.ndarray, thread: int, clock: np.ndarray, write: bool) -> None:
-        touched = np.zeros(self._writer.size, bool)
+    def _cells(self, addresses: np.ndarray) -> np.ndarray:
+        touched = np.zeros(self.memory.size // 16, bool)
         touched[addresses >> 4] = True
-        cells = np.flatnonzero(touched)
-        ordered = np.all(self._written[cells] <= clock[self._writer[cells]])
-        if not ordered or (write and np.any(self._read[:, cells] > clock[:, None])):
+        return np.flatnonzero(touched)
+
+    def access(
+        self, addresses: np.ndarray, thread: int, clock: np.ndarray, write: bool, by_threads: bool
+    ) -> None:
+        cells, seen = self._cells(addresses), clock[0]
+        if not self._all.precedes(cells, seen, write):
             verb = "wrote" if write else "read"
             raise RaceError(f"warpgroup {thread} {verb} shared memory that another may be using")
-        if write:
-            self._writer[cells], self._written[cells] = thread, clock[thread]
-        else:
-            self._read[thread, cells] = clock[thread]
+        for history in (self._all, self._by_threads)[: 1 + by_threads]:
+            history.record(cells, thread, seen[thread], write)
+
+    def check_fenced(self, addresses: np.ndarray, clock: np.ndarray, write: bool) -> None:
+        """Checks an access by TMA or wgmma, as it starts."""
+        if not self._by_threads.precedes(self._cells(addresses), clock[1], write):
+            unit = "TMA wrote" if write else "wgmma read"
+            raise RaceError(f"{unit} shared memory that threads had used, with no proxy fence")
 
 
 class Cluster:

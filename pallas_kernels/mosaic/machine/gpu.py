@@ -242,12 +242,13 @@ class Gpu(Machine):
         self,
         to: Reg,
         view: int,
-        corner: tuple[Reg, Reg],
-        shape: tuple[int, int],
+        corner: Sequence[Reg],
+        shape: tuple[int, ...],
         barrier: Reg,
         both: bool,
     ) -> None:
         source = self._arguments[view]
+        itemsize = mgpu.bytewidth(source.type.element_type)
         address, signal, *starts = self._flat([to, barrier, *corner])
         self._context.async_copy(
             src_ref=source,
@@ -257,7 +258,7 @@ class Gpu(Machine):
                 for start, size in zip(starts, shape, strict=True)
             ),
             barrier=compat.barrier_at(signal),
-            swizzle=shape[1] * mgpu.bytewidth(source.type.element_type) if shape[0] > 1 else None,
+            swizzle=shape[-1] * itemsize if max(shape[:-1]) > 1 else None,
             arrive=False,
             collective=gpu.Dimension.x if both else None,
             predicate=self._is_first(),
@@ -302,12 +303,15 @@ class Gpu(Machine):
         )
         _ptx(code, *self._flat([barrier, parity]))
 
-    def synchronise(self, scope: str) -> None:
-        if scope == "warp":
-            _ptx("bar.warp.sync 0xffffffff;")
-        else:
-            code = f"fence.proxy.async.shared::cta; bar.sync $0, {WARPGROUP};"
-            _ptx(code, *self._flat([self.warpgroup + 1]))
+    def fence_proxies(self) -> None:
+        _ptx("fence.proxy.async.shared::cta;")
+
+    def synchronise_warp(self) -> None:
+        _ptx("bar.warp.sync 0xffffffff;")
+
+    def synchronise_warpgroup(self) -> None:
+        self.fence_proxies()
+        _ptx(f"bar.sync $0, {WARPGROUP};", *self._flat([self.warpgroup + 1]))
 
     def keep_registers(self, count: int) -> None:
         action = nvvm.SetMaxRegisterAction

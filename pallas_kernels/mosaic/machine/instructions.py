@@ -215,12 +215,12 @@ class Machine(abc.ABC):
         self,
         to: Reg,
         view: int,
-        corner: tuple[Reg, Reg],
-        shape: tuple[int, int],
+        corner: Sequence[Reg],
+        shape: tuple[int, ...],
         barrier: Reg,
         both: bool,
     ) -> None:
-        """TMA: a box of the matrix that is argument `view`, with zeros outside the matrix.
+        """TMA: a box of the array that is argument `view`, with zeros outside that array.
 
         It is swizzled unless it is one row. With `both`, each block of the cluster fetches half of
         the box for the two of them.
@@ -246,8 +246,16 @@ class Machine(abc.ABC):
     def wait(self, barrier: Reg, parity: Reg) -> None: ...
 
     @abc.abstractmethod
-    def synchronise(self, scope: str) -> None:
-        """Orders shared memory in the "warp", or in the "warpgroup" and its tensor cores."""
+    def fence_proxies(self) -> None:
+        """Orders what threads did to shared memory before what TMA and wgmma do from now on."""
+
+    @abc.abstractmethod
+    def synchronise_warp(self) -> None:
+        """Orders shared memory between the threads of a warp."""
+
+    @abc.abstractmethod
+    def synchronise_warpgroup(self) -> None:
+        """Orders shared memory between the threads of a warpgroup, and its tensor cores."""
 
     @abc.abstractmethod
     def keep_registers(self, count: int) -> None:

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from analysis import dtypes
 from analysis.ir.gemm import Array
+from pallas_kernels.buffers import aligned_outputs, whole_inputs
 from pallas_kernels.mosaic.machine import simulator
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.scalar import formats, host
@@ -24,8 +25,8 @@ class Launch:
     """A grid of `clusters`, each of `blocks` by `warpgroups`, whose threads run `program`.
 
     The program's memories are the arguments, then TMA's `views`, then the `outputs`. A view is the
-    number of an argument, and the length of its rows. Launches with one `identity` have the same
-    program, and are lowered and compiled once, whatever the shapes of their arrays.
+    number of an argument, and its shape after the first axis. Launches with one `identity` have the
+    same program, and are lowered and compiled once, whatever the shapes of their arrays.
     """
 
     name: str
@@ -36,7 +37,7 @@ class Launch:
     blocks: int = 1
     warpgroups: int = 1
     shared_memory: int = 0
-    views: tuple[tuple[int, int], ...] = ()
+    views: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
@@ -44,15 +45,17 @@ class Launch:
 
     def __call__(self, arguments: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
         if interpret:
-            flat = jax.pure_callback(self.simulate, self.types, *arguments)
-        else:
-            flat = _launch_p.bind(*(formats.packed(x).reshape(-1) for x in arguments), launch=self)
+            return self._shaped(jax.pure_callback(self.simulate, self.types, *arguments))
+        flat = whole_inputs([formats.packed(x).reshape(-1) for x in arguments])
+        return aligned_outputs(self._shaped(_launch_p.bind(*flat, launch=self)))
+
+    def _shaped(self, flat: Sequence[jax.Array]) -> list[jax.Array]:
         return [x.reshape(array.shape) for x, array in zip(flat, self.outputs, strict=True)]
 
     def simulate(self, *arguments: Any) -> list[np.ndarray]:
         outputs = host.allocate(self.types)
         inputs = [host.Buffer(np.asarray(argument)) for argument in arguments]
-        views = [host.Buffer(inputs[array].flat.reshape(-1, row)) for array, row in self.views]
+        views = [host.Buffer(inputs[array].flat.reshape(-1, *rest)) for array, rest in self.views]
         shape, buffers = (self.blocks, self.warpgroups), [*inputs, *views, *outputs]
         simulator.run(self.program, self.clusters, shape, self.shared_memory, buffers)
         return host.collect(outputs)
@@ -63,7 +66,7 @@ class Launch:
         from pallas_kernels.mosaic.machine import compat
         from pallas_kernels.mosaic.machine.gpu import Gpu
 
-        views = [_as_integers(flat[array]).reshape(-1, row) for array, row in self.views]
+        views = [_as_integers(flat[array]).reshape(-1, *rest) for array, rest in self.views]
 
         def body(*refs: Any) -> None:
             kinds = [compat.read_only_ref()] * (len(flat) + len(views))

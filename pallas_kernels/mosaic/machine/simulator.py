@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,13 +61,17 @@ class Simulator(Machine):
         self._cluster, self._id, self._buffers = cluster, thread, buffers
         self._peer, warpgroup = divmod(thread, cluster.warpgroups)
         self._block = cluster.blocks[self._peer]
-        self._clock = np.eye(cluster.threads, dtype=np.int64)[thread]
+        self._clock = np.zeros((2, cluster.threads), np.int64)
+        self._tick()
         self._groups: list[list[np.ndarray]] = [[]]  # What running products read; the last is open.
         self.thread = self.constant(_THREAD)
         self.warpgroup = self.constant(warpgroup)
         self.cluster = self.constant(number)
         self.peer = self.constant(self._peer)
         self.shared = self.constant(0)
+
+    def _tick(self) -> None:
+        self._clock[0, self._id] += 1
 
     def _array(self, value: Argument) -> np.ndarray:
         if isinstance(value, Reg):
@@ -98,11 +103,9 @@ class Simulator(Machine):
         if condition.data.any():
             body()
 
-    def _shared(
-        self, addresses: np.ndarray, values: np.ndarray | None = None, peer: int = -1
-    ) -> np.ndarray:
-        block = self._block if peer < 0 else self._cluster.blocks[peer]
-        block.access(addresses, self._id, self._clock, write=values is not None)
+    def _shared(self, addresses: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        block = self._block
+        block.access(addresses, self._id, self._clock, write=values is not None, by_threads=True)
         if values is not None:
             block.memory[addresses] = values
         return block.memory[addresses]
@@ -183,30 +186,30 @@ class Simulator(Machine):
         self,
         to: Reg,
         view: int,
-        corner: tuple[Reg, Reg],
-        shape: tuple[int, int],
+        corner: Sequence[Reg],
+        shape: tuple[int, ...],
         barrier: Reg,
         both: bool,
     ) -> None:
         source = self._buffers[view]
-        (height, width), size = source.array.shape, source.flat.itemsize
-        top, left, start = *map(self._uniform, corner), self._uniform(to)
-        rows = np.arange(shape[0]).reshape(1 + both, -1)[self._peer if both else 0, :, None]
-        if left * size % 16 or width * size % 16 or (start + rows[0, 0] * shape[1] * size) % 128:
+        whole, size, start = source.array.shape, source.flat.itemsize, self._uniform(to)
+        starts = list(map(self._uniform, corner))
+        rows = np.arange(math.prod(shape[:-1])).reshape(1 + both, -1)[self._peer if both else 0]
+        row_bytes = shape[-1] * size
+        if starts[-1] * size % 16 or whole[-1] * size % 16 or (start + rows[0] * row_bytes) % 128:
             raise IndexError("a kernel gave TMA a misaligned box")
-        row, column = top + rows, left + np.arange(shape[1])
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        data = source.read(row * width + column, inside).view(U8)
-        places = _swizzled(
-            start + rows * data.shape[1] + np.arange(data.shape[1]),
-            data.shape[1] if shape[0] > 1 else 16,
-        )
-        for peer in range(2) if both else [self._peer]:
-            self._shared(places, data, peer)
-            self._cluster.blocks[peer].barriers[self._uniform(barrier)].signal(
-                self._clock, 0, -data.size
-            )
-        self._clock[self._id] += 1
+        within = (*np.unravel_index(rows[:, None], shape[:-1]), np.arange(shape[-1]))
+        at = np.broadcast_arrays(*map(np.add, starts, within))
+        inside = np.all([(x >= 0) & (x < n) for x, n in zip(at, whole, strict=True)], 0)
+        data = source.read(np.ravel_multi_index(at, whole, "clip"), inside).view(U8)
+        places = start + rows[:, None] * row_bytes + np.arange(row_bytes)
+        places = _swizzled(places, row_bytes if max(shape[:-1]) > 1 else 16)
+        for block in self._cluster.blocks if both else [self._block]:
+            block.access(places, self._id, self._clock, write=True, by_threads=False)
+            block.check_fenced(places, self._clock, write=True)
+            block.memory[places] = data
+            block.barriers[self._uniform(barrier)].signal(self._clock, 0, -data.size)
+        self._tick()
 
     def make_barriers(self, arrivals: Sequence[tuple[Reg, int]]) -> None:
         start = np.zeros_like(self._clock)
@@ -219,7 +222,7 @@ class Simulator(Machine):
         for block in blocks:
             for address in self._index(barrier).flat:
                 block.barriers[int(address)].signal(self._clock, arrivals, size)
-        self._clock[self._id] += 1
+        self._tick()
 
     def expect(self, barrier: Reg, size: int) -> None:
         self._signal([self._block], barrier, 1, size)
@@ -236,8 +239,15 @@ class Simulator(Machine):
         self._cluster.wait_until(self._id, lambda: state.phase % 2 != current)
         self._clock = np.maximum(self._clock, state.released)
 
-    def synchronise(self, scope: str) -> None:
+    def fence_proxies(self) -> None:
+        self._clock[1] = self._clock[0]
+        self._tick()
+
+    def synchronise_warp(self) -> None:
         """The threads of a simulated warpgroup are always in step."""
+
+    def synchronise_warpgroup(self) -> None:
+        self.fence_proxies()
 
     def keep_registers(self, count: int) -> None:
         """A simulated thread has as many registers as it likes."""
@@ -249,6 +259,7 @@ class Simulator(Machine):
         start = self._uniform(matrix.address)
         places = _matrix_bytes(start, matrix.swizzle, matrix.transposed, matrix.leading, rows)
         self._groups[-1].append(places[:, ::2])
+        self._block.check_fenced(places[:, ::2], self._clock, write=False)
         return self._block.memory[places].view(dtype)
 
     def multiply(
@@ -272,7 +283,7 @@ class Simulator(Machine):
         # A product reads its operands until it is awaited.
         while len(self._groups) > pending + 1:
             read = np.concatenate([places.ravel() for places in self._groups.pop(0)])
-            self._block.access(read, self._id, self._clock, write=False)
+            self._block.access(read, self._id, self._clock, write=False, by_threads=False)
         return list(totals)
 
 

@@ -130,6 +130,12 @@ class Stretch:
     def size(self) -> int:
         return self.tiles[-1].layout.end if self.tiles else 0
 
+    @property
+    def multiplies_copies(self) -> bool:
+        """Whether wgmma reads a tile that threads may have written, which takes a proxy fence."""
+        boxes = (self.tiles[number].box for number in self.zeroed)
+        return not all(box and box.zero_tail for box in boxes)
+
     def _continues(self, last: Product, a: Operand, b: Operand, number: int) -> bool:
         """Whether one wider wgmma can do both products."""
         first, layout = last.b.layout, b.layout
@@ -315,6 +321,9 @@ class KernelPlan:
         self.first_view = len(self.program.inputs)
         self.first_output = self.first_view + len(self.views)
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
+        # TMA may refill a stage that threads have read or written only across a proxy fence.
+        computed = [operand.node for stretch in self.stretches for operand in stretch.operands]
+        self.fences_refills = self.copies or bool(self.brought) or reads_tiles(computed)
 
     def claim_rows(self, order: int) -> bool:
         """Whether rows can go to threads as a matrix load of `order`-bit elements deals them."""
@@ -327,8 +336,8 @@ class KernelPlan:
         return 16 if self.row_order == 16 and (size or 16) % 16 == 0 else 1
 
 
-def reads_tiles(term: Term) -> bool:
-    return any(isinstance(t, MatrixLoad | TileLoad) for t in walk(term))
+def reads_tiles(roots: object) -> bool:
+    return any(isinstance(t, MatrixLoad | TileLoad) for t in walk(roots))
 
 
 def global_loads(roots: object) -> list[Load]:

@@ -71,6 +71,8 @@ class MainLoop:
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
         ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
+        if self._stretch.multiplies_copies:
+            m.fence_proxies()
         reader = fragments.TileReader(
             self._stretch.tiles, stage := ring.stage(slot), self._top, len(totals)
         )
@@ -106,7 +108,7 @@ class MainLoop:
     def _stage_operands(self, scope: Scope) -> None:
         m = scope.machine
         if self._staged:
-            m.synchronise("warpgroup")
+            m.synchronise_warpgroup()
         for operand, lanes, row in self._staged:
             assert operand.layout and operand.node
             size = operand.dtype.itemsize
@@ -116,7 +118,7 @@ class MainLoop:
             else:
                 m.store(None, at, size, [scope.bind(**lanes)(operand.node)])
         if self._staged:
-            m.synchronise("warpgroup")
+            m.synchronise_warpgroup()
 
     def _matrix(self, scope: Scope, operand: Operand, block: int | None, k: int) -> Matrix:
         """An operand in shared memory: a block of a left one, or all of a right one."""

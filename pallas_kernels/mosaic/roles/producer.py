@@ -46,6 +46,8 @@ class _Stage:
     @contextlib.contextmanager
     def filling(self, fetched: Iterable[Layout]) -> Iterator[None]:
         """The stage is full once `fetched`, and what the threads copy meanwhile, have landed."""
+        if self._plan.fences_refills:
+            self._machine.fence_proxies()
         self._machine.expect(self._full, sum(layout.rows * layout.width for layout in fetched))
         yield
         if self._plan.copies:

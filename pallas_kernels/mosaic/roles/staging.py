@@ -61,9 +61,9 @@ class Staging:
     def finish_load(self, words: list[Reg]) -> Reg:
         """What `start_load` gave, as the thread's own pairs."""
         m, (row, column) = self._machine, self._cells(2, 8)
-        m.synchronise("warp")
+        m.synchronise_warp()
         m.store(None, STAGING.address(self._base, row, column * 2), 16, words)
-        m.synchronise("warp")
+        m.synchronise_warp()
         return read_panel(STAGING, self._base, 0)
 
     def store(self, scope: Scope, store: Store, memory: Memory, block: int, first: int) -> None:
@@ -86,11 +86,11 @@ class Staging:
 
     def _fill(self, line: Reg, size: int) -> None:
         m = self._machine
-        m.synchronise("warp")
+        m.synchronise_warp()
         if size == 2:
             words = [line.reshaped(4, 4, 1).take(1, i) for i in range(4)]
             m.store_matrices(_matrix_rows(STAGING, self._base, 0), words)
         else:
             at = _wide_pairs(STAGING, self._base, 0, LINE // size)
             m.store(None, at, 8, [line.take(2, 0), line.take(2, 1)])
-        m.synchronise("warp")
+        m.synchronise_warp()
