@@ -81,9 +81,16 @@ def cast(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return np.where(x <= limits.min, low, np.where(x >= limits.max, high, exact))
 
 
-def reduce_precision(x: np.ndarray, exponent_bits: int, mantissa_bits: int) -> np.ndarray:
-    fraction, exponent = np.frexp(x)
-    x = np.ldexp(np.rint(np.ldexp(fraction, mantissa_bits + 1)), exponent - mantissa_bits - 1)
+def reduce_precision(
+    x: np.ndarray, exponent_bits: int, mantissa_bits: int, dtype: DTypeLike = np.float32
+) -> np.ndarray:
+    """For an operand of `dtype`, whose range and subnormals stay unless exponent bits are lost."""
+    info = jnp.finfo(dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(x), float(info.smallest_normal)))
+    unit = exponent - min(mantissa_bits, info.nmant) - 1
+    x = np.ldexp(np.rint(np.ldexp(x, -unit)), unit)
+    if exponent_bits >= info.nexp:
+        return cast(x, dtype)
     bias = 2 ** (exponent_bits - 1) - 1
     x = np.where(np.abs(x) >= np.ldexp(1.0, bias + 1), np.copysign(np.inf, x), x)
     return np.where(np.abs(x) < np.ldexp(1.0, 1 - bias), np.copysign(0.0, x), x)
@@ -255,6 +262,8 @@ def apply(eqn: core.JaxprEqn, *xs: Any) -> list[Any]:
         results = _apply_with_jax(eqn, xs)
     elif name in MOVEMENTS:
         results = MOVEMENTS[name](*xs, **eqn.params)
+    elif name == "reduce_precision":
+        results = reduce_precision(*xs, **eqn.params, dtype=dtype_of(eqn.invars[0]))
     elif name in _FLOAT_RULES and all(map(is_float, dtypes)):
         results = _FLOAT_RULES[name](*xs, **eqn.params)
     elif name in _INTEGER_RULES and all(map(_fits_int64, dtypes)):

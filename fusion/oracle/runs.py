@@ -73,6 +73,11 @@ def _map(fn: rules.Rule, *values: Runs) -> Runs:
     return [fn(*(runs[i % len(runs)] for runs in values)) for i in range(count)]
 
 
+def _moved(x: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """`x + distance`, but a zero that does not move keeps its sign."""
+    return x - (0.0 - distance)
+
+
 def _holds(new: DTypeLike, old: DTypeLike) -> bool:
     """Whether converting from `old` to `new` loses nothing."""
     if not (rules.is_float(new) and rules.is_float(old)):
@@ -281,7 +286,11 @@ class Interpreter:
             return runs
         reference, typed, *others = _every(runs)
         noise = (self._rng.uniform(-1, 1, error.shape) for _ in others)
-        return [reference, typed, *(x + error * e for x, e in zip(others, noise, strict=True))]
+        return [
+            reference,
+            typed,
+            *(_moved(x, error * e) for x, e in zip(others, noise, strict=True)),
+        ]
 
     def _round(self, runs: Runs, dtype: DTypeLike) -> Runs:
         """An intermediate of type `dtype`, which an implementation may round or keep wider."""
@@ -305,7 +314,11 @@ class Interpreter:
         bits, error = bits ^ (bits >> np.uint64(32)), error * 2.0**-63
         keys = self._rng.integers(2**64, size=RANDOM_RUNS, dtype=np.uint64) | np.uint64(1)
         noise = ((bits * key).view(np.int64) for key in keys)
-        return [reference, typed, *(x + error * e for x, e in zip(others, noise, strict=True))]
+        return [
+            reference,
+            typed,
+            *(_moved(x, error * e) for x, e in zip(others, noise, strict=True)),
+        ]
 
     def _coins(self, shape: tuple[int, ...]) -> list[np.ndarray]:
         """A coin for each element in each random run. Every element gets both sides."""

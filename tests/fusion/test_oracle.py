@@ -106,6 +106,22 @@ def test_reduce_precision_is_xlas(bits):
     np.testing.assert_array_equal(rounded, lax.reduce_precision(x, *bits))
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_reduce_precision_to_a_values_own_format_changes_nothing(dtype):
+    info = jnp.finfo(dtype)
+    x = np.arange(2**info.bits).astype(f"uint{info.bits}").view(dtype)
+    with np.errstate(invalid="ignore"):  # Some patterns are signalling NaNs.
+        expected = evaluate(lambda x: lax.reduce_precision(x, info.nexp, info.nmant), x)
+        np.testing.assert_array_equal(expected.value, f64(x))
+
+
+def test_a_zero_keeps_its_sign():
+    x, w = normal((4, 8), (8, 4))
+    expected = evaluate(lambda x, w: 1 / -jax.nn.relu(dot(x, w)), x, w)
+    with pytest.raises(ContractError, match="infinity"):
+        compare(expected, 1 / jnp.where(dot(x, w) > 0, -dot(x, w), 0))
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
 def test_one_wrong_element_is_caught(dtype):
     def fn(x, w):

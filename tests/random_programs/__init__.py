@@ -1,8 +1,10 @@
-"""Random programs around one to three products, and the judge of their results."""
+"""Random programs around matrix products, and the judge of their results."""
 
-from tests.random_programs.builder import Program
 from tests.random_programs.choices import Choose
-from tests.random_programs.structures import generate, program
-from tests.random_programs.verdict import compile_strictly, verify
+from tests.random_programs.families import FAMILIES, family_of, generate, program
+from tests.random_programs.subject import Program
+from tests.random_programs.verdict import InvariantError, verify
 
-__all__ = ["Choose", "Program", "compile_strictly", "generate", "program", "verify"]
+__all__ = [
+    "FAMILIES", "Choose", "InvariantError", "Program", "family_of", "generate", "program", "verify",
+]  # fmt: skip

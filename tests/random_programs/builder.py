@@ -1,32 +1,18 @@
-"""A program under construction. It is built as source text, so what is printed is what ran."""
+"""A program under construction."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ad_checkpoint, lax
 
 from tests.random_programs.choices import Choices, Choose
+from tests.random_programs.subject import DTYPES, FLOATS, NAMES, SCOPE, Bound, Program
 
 type Shape = tuple[int, ...]
-
-DTYPES = {
-    name: jnp.dtype(dtype)
-    for name, dtype in {
-        "f32": jnp.float32, "bf16": jnp.bfloat16, "f16": jnp.float16,
-        "e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2, "e2m1": jnp.float4_e2m1fn,
-        "i32": jnp.int32, "u32": jnp.uint32, "i16": jnp.int16, "i8": jnp.int8, "u8": jnp.uint8,
-        "i4": jnp.int4, "u4": jnp.uint4, "pred": jnp.bool_,
-    }.items()
-}  # fmt: skip
-FLOATS = ("f32", "bf16", "f16")
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SCOPE = {"jax": jax, "jnp": jnp, "lax": lax, "named": ad_checkpoint.checkpoint_name, **DTYPES}
 
 #: No step grows an array past this many elements, or an axis past this extent.
 MAX_ELEMENTS = 150_000
@@ -57,32 +43,6 @@ class Value:
         return math.prod(self.shape)
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Program:
-    """A function and its arguments.
-
-    Attributes:
-      exact: the arguments are small integers, and the operations keep them so.
-      aligned: extents and offsets are multiples of 8 or more.
-      features: the names of the steps and types that went into it.
-    """
-
-    source: str
-    args: tuple[np.ndarray, ...]
-    exact: bool
-    aligned: bool
-    features: frozenset[str]
-
-    @functools.cached_property
-    def fn(self) -> Callable[..., Any]:
-        scope = dict(_SCOPE)
-        exec(compile(self.source, "<random program>", "exec"), scope)
-        return scope["program"]  # type: ignore[return-value]
-
-    def __repr__(self) -> str:
-        return self.source
-
-
 def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
     """`shape` with any number of extents in the place of one."""
     return (*shape[:axis], *extents, *shape[axis + 1 :])
@@ -108,7 +68,9 @@ class Builder(Choices):
         #: Whether NaN may reach a product.
         self.nans = True
         self.features: set[str] = set()
+        self.bounds: list[Bound] = []
         self._inputs: dict[Value, np.ndarray] = {}
+        self._free: list[int] = []
         self._lines: list[str] = []
         self._count = 0
 
@@ -116,6 +78,10 @@ class Builder(Choices):
         if self.aligned:
             return self.weighted(_ALIGNED)
         return self.pick(self.weighted({_AWKWARD: 70, _LONG: 9, (0,): 1}))
+
+    def small_extent(self) -> int:
+        """For programs whose point is not their shape. It is at least 2."""
+        return self.pick((64, 128, 32, 72, 16) if self.aligned else (5, 12, 24, 33, 48, 67, 130))
 
     def divisor(self, extent: int) -> int | None:
         """A divisor of `extent` from 2 to itself; when aligned, one that leaves whole grains."""
@@ -146,6 +112,11 @@ class Builder(Choices):
                 return result
         return None
 
+    def option(self, weights: Mapping[str, int]) -> str:
+        """A weighted choice among names, which is noted as a feature."""
+        self.features.add(name := self.weighted(weights))
+        return name
+
     def given(self, data: Any, dtype: str) -> Value:
         """A new argument that holds `data`."""
         data = np.asarray(data).astype(DTYPES[dtype])
@@ -169,6 +140,8 @@ class Builder(Choices):
         if self.nans and dtype in FLOATS and data.size > 64 and self.chance(1):
             data.flat[self.between(0, data.size - 1)] = np.nan
             self.features.add("nan")
+        if dtype in FLOATS:
+            self._free.append(len(self._inputs))
         return self.given(data, dtype)
 
     def indices(self, shape: Shape, extent: int, *, hostile: bool = True) -> Value:
@@ -192,9 +165,9 @@ class Builder(Choices):
     def _assign(self, expression: str, operands: Sequence[Value], *, unpack: bool) -> list[Value]:
         text = expression.format(*operands)
         types = {v.name: jax.ShapeDtypeStruct(v.shape, DTYPES[v.dtype]) for v in operands}
-        results = jax.tree.leaves(jax.eval_shape(lambda xs: eval(text, _SCOPE | xs), types))
+        results = jax.tree.leaves(jax.eval_shape(lambda xs: eval(text, SCOPE | xs), types))
         values = [
-            Value(f"v{i}", result.shape, _NAMES[result.dtype])
+            Value(f"v{i}", result.shape, NAMES[result.dtype])
             for i, result in enumerate(results, self._count)
         ]
         self._count += len(values)
@@ -215,7 +188,8 @@ class Builder(Choices):
         returned = f"    return {', '.join(map(str, outputs))}"
         source = "\n".join(["def program(", *parameters, "):", *self._lines, returned])
         args = tuple(self._inputs.values())
-        return Program(source, args, self.exact, self.aligned, frozenset(self.features))
+        features, free, bounds = frozenset(self.features), tuple(self._free), tuple(self.bounds)
+        return Program(source, args, self.exact, self.aligned, features, free, bounds)
 
 
 def slots(count: int) -> str:

@@ -1,6 +1,7 @@
 """Elementwise steps. Each keeps its operand's shape and type, and stays well conditioned."""
 
-from tests.random_programs.builder import FLOATS, Builder, Shape, Value
+from tests.random_programs.builder import Builder, Shape, Value
+from tests.random_programs.subject import FLOATS
 
 #: These take integers to integers, in any type.
 EXACT_UNARY = (

@@ -5,7 +5,6 @@ A step or ending returns None, before it has made anything, if it does not apply
 
 from tests.random_programs import elementwise, operands
 from tests.random_programs.builder import (
-    FLOATS,
     Builder,
     Value,
     fits,
@@ -13,6 +12,7 @@ from tests.random_programs.builder import (
     slots,
     subscript,
 )
+from tests.random_programs.subject import FLOATS
 
 
 def transform(b: Builder, y: Value, count: int) -> Value:

@@ -10,7 +10,6 @@ import numpy as np
 
 from tests.random_programs import elementwise
 from tests.random_programs.builder import (
-    FLOATS,
     Builder,
     Shape,
     Value,
@@ -19,6 +18,7 @@ from tests.random_programs.builder import (
     slots,
     subscript,
 )
+from tests.random_programs.subject import FLOATS
 
 type Source = Callable[[Shape, str], Value]
 

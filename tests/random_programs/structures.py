@@ -2,29 +2,11 @@
 
 import dataclasses
 import math
-import random
 
 from tests.random_programs import elementwise
-from tests.random_programs.builder import Builder, Program, Shape, Value, slots
-from tests.random_programs.choices import Choose
+from tests.random_programs.builder import Builder, Shape, Value, slots
 from tests.random_programs.epilogues import epilogue, transform
 from tests.random_programs.operands import gather_along, operand
-
-
-def program(seed: int, *, exact: bool | None = None, aligned: bool | None = None) -> Program:
-    """The program with this number. `exact` and `aligned` are drawn unless given."""
-    return generate(random.Random(seed).randrange, exact=exact, aligned=aligned)
-
-
-def generate(choose: Choose, *, exact: bool | None = None, aligned: bool | None = None) -> Program:
-    b = Builder(choose, exact=exact, aligned=aligned)
-    structure = b.weighted(STRUCTURES)
-    # A ragged product that is left to XLA spreads one group's NaN over the others.
-    b.nans = structure not in (ragged_rows, ragged_gradient, ragged_general)
-    outputs = b.one_of([structure])
-    assert outputs is not None
-    return b.finish(outputs)
-
 
 _ALGORITHM = ", precision='BF16_BF16_F32'"
 
@@ -287,3 +269,6 @@ STRUCTURES = {
     layer: 14, general_product: 12, gram: 1, siblings: 4, sum_of_products: 2, low_rank: 1,
     chain: 3, gradient: 2, block_scaled: 2, ragged_rows: 5, ragged_gradient: 2, ragged_general: 2,
 }  # fmt: skip
+
+#: A ragged product that is left to XLA spreads one group's NaN over the others.
+RAGGED = (ragged_rows, ragged_gradient, ragged_general)

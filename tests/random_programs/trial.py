@@ -1,24 +1,26 @@
 """One program on one back end."""
 
+import contextlib
 import dataclasses
+import functools
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+import warnings
 
 import jax
+import numpy as np
 
 import fusion
-from tests.random_programs.builder import Program
-from tests.random_programs.verdict import compile_strictly
+from fusion.plan import chooser
+from tests.random_programs.subject import AXIS, Program, unchanged
 from tests.random_programs.widened import widened
 
 #: Subjects with no kernels. They test the generator and the oracle.
-CONTROLS: dict[str, Callable[..., Any]] = {"xla": lambda fn: fn, "widened": widened}
+CONTROLS = ("xla", "widened")
 
 
 @dataclasses.dataclass(frozen=True)
 class Reach:
-    """How many kernels a back end emitted for a program, and how many products it left."""
+    """How many kernels a back end planned for a program, and how many products it left."""
 
     kernels: int = 0
     declined: int = 0
@@ -28,10 +30,10 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def tiling_picker(seed: int) -> Callable[[Sequence[Any]], Any]:
+def tiling_picker(seed: int):
     """Even seeds take the planner's best candidate, and odd ones any of them."""
 
-    def pick(candidates: Sequence[Any]) -> Any:
+    def pick(candidates):
         if seed % 2 == 0:
             return candidates[0]
         return random.Random(f"{seed} {len(candidates)}").choice(candidates)
@@ -39,16 +41,70 @@ def tiling_picker(seed: int) -> Callable[[Sequence[Any]], Any]:
     return pick
 
 
-def run(program: Program, backend: str, seed: int) -> tuple[Any, Reach]:
-    """The program's result on the host. `seed` picks the tilings."""
-    args = jax.device_put(program.args)
-    if backend in CONTROLS:
-        return jax.device_get(compile_strictly(CONTROLS[backend](program.fn))(*args)), Reach()
-    with fusion.planning.choose_with(tiling_picker(seed)):
-        report = fusion.explain(program.fn, *args, backend=backend)
+def parts_picker(seed: int):
+    """Any choice of parts that "auto" could make at some size, and now and then XLA.
+
+    At a fuzzer's sizes it would leave everything to XLA by itself.
+    """
+
+    def pick(candidates):
+        rng = random.Random(f"{seed} {candidates[0].key}")
+        kernels = [candidate for candidate in candidates if candidate.config]
+        if not kernels or rng.random() < 0.15:
+            return next((c for c in candidates if not c.config), candidates[0])
+        parts = rng.choice(sorted({tuple(sorted(c.growth.parts)) for c in kernels}))
+        return tiling_picker(seed)([c for c in kernels if c.growth.parts == set(parts)])
+
+    return pick
+
+
+def may_drop_casts(program: Program, seed: int) -> bool:
+    """Whether to run as users do, with XLA keeping some values wider than their type.
+
+    Only the invariants can judge that, so it is for some of the programs that they are aimed at.
+    """
+    return (bool(program.bounds) or "pooling" in program.features) and seed % 5 < 2
+
+
+@contextlib.contextmanager
+def _placed(program: Program):
+    """The arguments, on the program's mesh. With one device, the mesh has one."""
+    if program.placement is None:
+        yield jax.device_put(program.args)
+        return
+    axis_types = (program.placement.axis_type,)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), (AXIS,), axis_types=axis_types)
+    with jax.set_mesh(mesh):
+        yield jax.device_put(program.args, program.placement.shardings(mesh))
+
+
+def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = True):
+    """The program's result on the host, and its `Reach`. `seed` picks the tilings and the parts.
+
+    With `keeps_casts` XLA rounds wherever the program does, so a dropped cast is a kernel's fault.
+    """
+    options = {
+        "xla_allow_excess_precision": not keeps_casts,
+        # With these fusions, the CPU back end of JAX 0.11.2 cannot run some bf16 products.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+    }
+
+    def call(fn, args):
+        return jax.device_get(jax.jit(fn, compiler_options=options)(*args))
+
+    if backend == "widened":
+        return call(widened(program.fn), program.args), Reach()
+    picker = parts_picker if backend == "auto" else tiling_picker
+    with _placed(program) as args, chooser.choose_with(picker(seed)), warnings.catch_warnings():
+        if backend == "xla":
+            return call(program.under(unchanged), args), Reach()
+        warnings.simplefilter("error", fusion.KernelBuildWarning)
+        report = fusion.explain(program.under(unchanged), *args, backend=backend)
         # The reach is read from the report, so the run must leave no more to XLA than it does.
-        strict = backend != "auto" and not report.declined
-        fused = fusion.fuse(program.fn, backend=backend, interpret=not on_gpu(), strict=strict)
-        result = jax.device_get(compile_strictly(fused)(*args))
+        strict = backend != "auto" and not (report.declined or program.fuses_inside)
+        fuse = functools.partial(
+            fusion.fuse, backend=backend, interpret=not on_gpu(), strict=strict
+        )
+        result = call(program.under(fuse), args)
     kernels = sum(backend in ("auto", kernel.backend) for kernel in report.fusions)
     return result, Reach(kernels, len(report.declined))

@@ -1,47 +1,69 @@
-"""Holds a program's result to the contract."""
+"""Holds a program's result to the contract, and to what is true under every rounding."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from fusion import oracle
-from tests.random_programs.builder import Program
+from tests.random_programs import trial
+from tests.random_programs.subject import Program
 
 
-def compile_strictly(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit`, but XLA keeps every narrowing cast, so that a dropped one is a kernel's fault."""
-    options: dict[str, Any] = {
-        "xla_allow_excess_precision": False,
-        # With these fusions, the CPU back end of JAX 0.11.2 cannot run some bf16 products.
-        "xla_cpu_experimental_ynn_fusion_type": "",
-    }
-    return jax.jit(fn, compiler_options=options)
+class InvariantError(oracle.ContractError):
+    """A result is one that no single rounding of each value gives."""
 
 
-def verify(program: Program, result: Any, *, tf32: bool = False, expected: Any = None) -> None:
-    """Raises `ContractError` unless `result` is right. Nothing here runs on a GPU.
+def verify(
+    program: Program, result, *, tf32: bool = False, expected=None, keeps_casts: bool = True
+) -> None:
+    """Raises `ContractError` unless `result` is right.
 
-    An exact program must give the oracle's very value wherever its types can hold it.
+    `keeps_casts` is what `trial.run` was given. If XLA was free to drop casts, the oracle's bounds
+    do not apply, but the invariants do.
     """
     if expected is None:
         expected = oracle.evaluate(program.fn, *program.args, tf32=tf32)
-    try:
-        oracle.compare(expected, result)
-    except oracle.ContractError:
-        # The baseline only widens the bound, so it is compiled only when that could matter.
-        on_cpu = jax.device_put(program.args, jax.devices("cpu")[0])
-        oracle.compare(expected, result, compile_strictly(program.fn)(*on_cpu))
-    if not program.exact:
-        return
-    for i, (want, got) in enumerate(zip(*map(jax.tree.leaves, (expected, result)), strict=True)):
-        want = want.nearest(got)
-        value, got = want.value.astype(np.float64), np.asarray(got).astype(np.float64)
-        wrong = (want.allowance == 0) & (got != value) & np.isfinite(value) & np.isfinite(got)
-        if wrong.any():
-            at = tuple(map(int, np.argwhere(wrong)[0]))
-            raise oracle.ContractError(
-                f"output {i} is not exact in {wrong.sum()} of {wrong.size}; "
-                f"element {list(at)} is {got[at]}, not {value[at]}"
+    # Plain JAX only ever excuses a result, so it is compiled only when that could matter.
+    baseline = functools.cache(lambda: trial.run(program, "xla", keeps_casts=keeps_casts)[0])
+    if keeps_casts:
+        try:
+            oracle.compare(expected, result)
+        except oracle.ContractError:
+            oracle.compare(expected, result, baseline())
+    wanted, results = jax.tree.leaves(expected), list(map(np.asarray, jax.tree.leaves(result)))
+
+    def require(holds: Callable[[np.ndarray], np.ndarray], output: int, meaning: str) -> None:
+        """`holds` must be true of the result wherever it is of the reference and of plain JAX."""
+        broken = holds(wanted[output].value) & ~holds(results[output])
+        if broken.any() and (broken := broken & holds(jax.tree.leaves(baseline())[output])).any():
+            raise InvariantError(
+                f"output {output}: it is false in {broken.sum()} of {broken.size} places, "
+                f"first at {np.argwhere(broken)[0].tolist()}, that {meaning}"
             )
+
+    with np.errstate(all="ignore"):
+        for bound in program.bounds:
+            require(bound.holds, bound.output, bound.meaning)
+        for output in range(len(results)):
+            require(_is_finite, output, "what is finite in plain JAX is finite")
+    if program.exact and keeps_casts:
+        for output, (want, got) in enumerate(zip(wanted, results, strict=True)):
+            _require_exact(output, want.nearest(got), got)
+
+
+def _is_finite(x: np.ndarray) -> np.ndarray:
+    return np.isfinite(np.asarray(x).astype(np.float64))
+
+
+def _require_exact(output: int, want: oracle.Expected, result: np.ndarray) -> None:
+    """An exact program must give the oracle's very value wherever its types can hold it."""
+    value, got = want.value.astype(np.float64), result.astype(np.float64)
+    wrong = (want.allowance == 0) & (got != value) & np.isfinite(value) & np.isfinite(got)
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        raise oracle.ContractError(
+            f"output {output} is not exact in {wrong.sum()} of {wrong.size}; "
+            f"element {list(at)} is {got[at]}, not {value[at]}"
+        )
