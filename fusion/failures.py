@@ -14,7 +14,7 @@ from fusion.options import KernelBuildWarning, NotFusedError, Options
 _DELIBERATE = (Refusal, NotFusedError, Warning)
 
 
-def _is_forgiving(options: Options) -> bool:
+def is_forgiving(options: Options) -> bool:
     return options.backend == "auto" and not options.strict
 
 
@@ -39,7 +39,7 @@ def attempt[T](
     except _DELIBERATE:
         raise
     except Exception as error:
-        if not _is_forgiving(options):
+        if not is_forgiving(options):
             raise
         cause, is_import = _first_lines(error), isinstance(error, ImportError)
     result = fallback(Refusal(f"{what} failed with {cause}", "please report this"))
@@ -70,7 +70,7 @@ def unsupported_jax(options: Options) -> Refusal | None:
         return None
     why = compat.describe_missing()
     remedy = "upgrade jax-gemm-fusion, or install an earlier JAX"
-    if not _is_forgiving(options):
+    if not is_forgiving(options):
         raise ImportError(f"{why}, so nothing can be fused: {remedy}.")
     _warn_once(f"{why}, so XLA runs everything: {remedy}.")
     return Refusal(why, remedy)

@@ -17,6 +17,7 @@ from pallas_kernels.mosaic.cost import choices, counting
 from pallas_kernels.mosaic.cost import costs as mosaic_costs
 from pallas_kernels.mosaic.kernel import MosaicKernel
 from pallas_kernels.tiling.tiler import oriented
+from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import costs as triton_costs
 from pallas_kernels.triton.kernel import TritonKernel
 
@@ -39,6 +40,8 @@ def check(backend: str, fusion: GemmFusion, device: Device) -> None:
     has = f"{device.name} has compute capability {device.capability / 10}"
     if device.capability < 80:
         raise Refusal(f"kernels need Ampere or later, and {has}")
+    if not triton_compat.compiles_for(device.capability):
+        raise Refusal(f"{has}, which this release has no kernels for", "upgrade jax-gemm-fusion")
     used = {array.dtype for array in fusion.inputs} | {fusion.operand_type}
     if device.capability < 89 and (dtypes.E4M3 in used or fusion.operand_type in dtypes.FP8):
         kind = dtypes.E4M3 if dtypes.E4M3 in used else fusion.operand_type

@@ -36,7 +36,8 @@ def _exp_sum(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
 
 
 def _exp_sum_type(x: Any, *, axes: tuple[int, ...]) -> Any:
-    return jax.lax.reduce_max_p.abstract_eval(x, axes=axes)[0].update(dtype=F32)
+    (reduced,) = jax.make_jaxpr(lambda x: jax.lax.reduce_max(x, axes))(x).out_avals
+    return reduced.update(dtype=F32)
 
 
 # `sum(exp(x - finite_or_zero(max(x))))` in f32. Tiles of it combine, so it needs one pass over x.

@@ -65,6 +65,9 @@ def _find_obstacle(op: Op) -> Refusal | None:
         return None
     if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         return AUTOMATIC_MESH
+    meshes = {value.aval.sharding.mesh for value in op.inputs}
+    if op.name == "reshard" and meshes != {mesh}:
+        return Refusal("it moves an array to other mesh axes, and a kernel runs on one mesh")
     sharded = any(v.shape != v.aval.shape for v in (*op.inputs, op.output))
     if (sharded and not _is_local(op)) or op.output.aval.mat.unreduced:
         return Refusal("it moves data between devices", "put the layer inside jax.shard_map")

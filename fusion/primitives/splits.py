@@ -6,17 +6,19 @@ pieces of `split_copy` are arrays of their own, and its ranges always tile the a
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from fusion import targets
 from fusion.compat import slice_in_dim
-from pallas_kernels import device
+from fusion.options import Options
+from fusion.region import fallback
+from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch, split_copy
 
 type Ranges = tuple[tuple[int, int], ...]
@@ -26,12 +28,14 @@ def _slices(x: jax.Array, *, axis: int, ranges: Ranges) -> list[jax.Array]:
     return [slice_in_dim(x, start, stop, axis) for start, stop in ranges]
 
 
-def _abstract_eval(x: Any, *, axis: int, ranges: Ranges) -> list[Any]:
+def _abstract_eval(x: ShapedArray, *, axis: int, ranges: Ranges) -> list[ShapedArray]:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     return [x.update(shape=(*before, stop - start, *after)) for start, stop in ranges]
 
 
-def _transpose(cotangents: Sequence[Any], x: Any, *, axis: int, ranges: Ranges) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[jax.Array | ad.Zero], x: ad.UndefinedPrimal, *, axis: int, ranges: Ranges
+) -> list[jax.Array | ad.Zero]:
     length = x.aval.shape[axis]
     pieces = [(ct, a, b) for ct, (a, b) in zip(cotangents, ranges, strict=True) if a < b]
     live = [piece for piece in pieces if not isinstance(piece[0], ad.Zero)]
@@ -49,7 +53,14 @@ def _transpose(cotangents: Sequence[Any], x: Any, *, axis: int, ranges: Ranges) 
     return [reduce(lax.add, (padded(*piece) for piece in live))]
 
 
-def _batch(primitive: Primitive, args: Any, dims: Any, *, axis: int, ranges: Ranges) -> Any:
+def _batch(
+    primitive: Primitive,
+    args: Sequence[jax.Array],
+    dims: Sequence[int],
+    *,
+    axis: int,
+    ranges: Ranges,
+) -> tuple[list[jax.Array], list[int]]:
     (x,), (dim,) = args, dims
     return primitive.bind(x, axis=axis + (dim <= axis), ranges=ranges), [dim] * len(ranges)
 
@@ -57,18 +68,21 @@ def _batch(primitive: Primitive, args: Any, dims: Any, *, axis: int, ranges: Ran
 _lower_to_slices = mlir.lower_fun(_slices, multiple_results=True)
 
 
-def _lower_to_kernel(ctx: mlir.LoweringRuleContext, x: Any, *, axis: int, ranges: Ranges) -> Any:
-    gpu = targets.present() or device.H100
-    aval: Any = ctx.avals_in[0]
+def _lower_to_kernel(
+    ctx: mlir.LoweringRuleContext, x: mlir.ir.Value, *, axis: int, ranges: Ranges
+) -> Sequence[mlir.ir.Value]:
+    gpu, (aval,) = targets.of_module(ctx.module_context), ctx.avals_in
+    assert isinstance(aval, ShapedArray)
     if not (
         launch.available()
-        and gpu.capability >= device.A100.capability
+        and triton_compat.compiles_for(gpu.capability)
         and split_copy.supports(aval.dtype, ranges)
         and targets.is_per_device(ctx.module_context.axis_context)
     ):
         return _lower_to_slices(ctx, x, axis=axis, ranges=ranges)
     kernel = partial(split_copy.split_copy, axis=axis, ranges=ranges, capability=gpu.capability)
-    return mlir.lower_fun(kernel, multiple_results=True)(ctx, x)
+    plain = partial(_slices, axis=axis, ranges=ranges)
+    return fallback.lower_kernel("building split_copy", Options(), ctx, [x], kernel, plain)
 
 
 def _split_primitive(name: str) -> Primitive:

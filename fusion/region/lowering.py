@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,14 +17,13 @@ from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, evaluate
 from analysis.reasons import Refusal
 from analysis.rules import products
-from fusion import failures, targets
+from fusion import targets
 from fusion.options import NotFusedError, Options
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
-from fusion.region import primitive
+from fusion.region import fallback, primitive
 from pallas_kernels import backends
-from pallas_kernels.device import H100
 from pallas_kernels.triton import launch
 
 _DULL = {
@@ -78,26 +77,6 @@ def _on_each_shard(decision: Decision[Choice], kernel: Any) -> Any:
     )
 
 
-def _lower_either(
-    what: str,
-    options: Options,
-    ctx: mlir.LoweringRuleContext,
-    args: Sequence[mlir.ir.Value],
-    ours: Callable[..., Sequence[jax.Array]],
-    plain: Callable[..., Sequence[jax.Array]],
-) -> Sequence[mlir.ir.Value]:
-    """Lowers `ours`. If that fails under "auto", takes back what it emitted and lowers `plain`."""
-    operations = mlir.ir.InsertionPoint.current.block.operations
-    count = len(operations)
-
-    def start_again(_: Refusal) -> Sequence[mlir.ir.Value]:
-        for operation in reversed(list(operations)[count:]):
-            operation.erase()
-        return mlir.lower_fun(plain)(ctx, *args)
-
-    return failures.attempt(what, options, lambda: mlir.lower_fun(ours)(ctx, *args), start_again)
-
-
 def _lower_kernel(
     ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, decision: Decision[Choice]
 ) -> Sequence[mlir.ir.Value]:
@@ -110,7 +89,7 @@ def _lower_kernel(
         return _on_each_shard(decision, jax.named_call(kernel.__call__, name=name))(*inputs)
 
     what, plain = f"building {name} ({choice.config})", functools.partial(_reference, decision)
-    return _lower_either(what, choice.options, ctx, args, launch_kernel, plain)
+    return fallback.lower_kernel(what, choice.options, ctx, args, launch_kernel, plain)
 
 
 gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in decision.outputs])
@@ -126,7 +105,7 @@ def _entered(op: Op, options: Options) -> Op:
 def _target(
     ctx: mlir.LoweringRuleContext, jaxpr: core.Jaxpr, options: Options, is_cuda: bool
 ) -> targets.Target:
-    device = targets.present() or H100
+    device = targets.of_module(ctx.module_context)
     if not is_cuda and not options.interpret:
         platform = (ctx.platforms or ctx.module_context.platforms)[0]
         if options.backend != "auto":
@@ -178,7 +157,7 @@ def _lower_region(
         return evaluate(ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
 
     plain = core.jaxpr_as_fun(call_jaxpr)
-    return _lower_either("lowering a function", options, ctx, args, run, plain)
+    return fallback.lower("lowering a function", options, ctx, args, run, plain)
 
 
 def _lower_grouped(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:

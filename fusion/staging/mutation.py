@@ -46,8 +46,8 @@ def _is_property(holder: object, attribute: str) -> bool:
 
 
 def _flatten_once(node: object) -> _Parts:
-    children = jax.tree.leaves_with_path(node, lambda x: x is not node)
-    return {jax.tree_util.keystr(path): child for path, child in children}
+    children, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    return {str(key): child for key, child in children}
 
 
 def _children(node: object) -> _Parts | None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import zlib
 from typing import Any
 
 from jax.interpreters import partial_eval
 
 from analysis.dtypes import BOOL, I32
+from analysis.hlo.proto import Message
 from analysis.ir.index import Index
 from analysis.ir.nodes import Apply, Load, Node, Position, constant, select
 from analysis.ir.terms import find
@@ -26,9 +28,30 @@ def jax_triton() -> Any:
     return importlib.import_module("jax_triton")
 
 
-def options() -> dict[str, Any]:
-    """XLA assembles the PTX, and refuses the version that recent releases of Triton write."""
-    return {"ptx_version": 88 if _triton_version() >= (3, 7) else None}
+# Triton writes the PTX version of its own ptxas, but XLA assembles with one that may be older.
+# So each capability gets the oldest version that has it and every instruction that Triton uses.
+PTX_VERSIONS = {80: 84, 86: 84, 87: 84, 89: 84, 90: 84, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
+
+
+def compiles_for(capability: int) -> bool:
+    """LLVM aborts the process on a capability that it cannot write PTX for."""
+    return capability in PTX_VERSIONS
+
+
+def options(capability: int) -> dict[str, int]:
+    return {"ptx_version": PTX_VERSIONS[capability]}
+
+
+def shared_memory(opaque: bytes) -> int:
+    """The bytes that a compiled kernel needs, which only its launch would hold against the GPU's.
+
+    jax-triton keeps the number to itself. It is `kernel_call.kernel.shared_mem_bytes` in the call's
+    compressed `TritonAnyKernelCall`.
+    """
+    data = zlib.decompress(opaque)
+    for number in (1, 1):
+        data = Message({"inner": (number, b"".join)}, data).inner
+    return Message({"size": (3, sum)}, data).size
 
 
 def _triton_version() -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from analysis.dtypes import FP8, U8, DType
 from pallas_kernels.buffers import aligned_outputs, whole_inputs
 from pallas_kernels.scalar import formats
 from pallas_kernels.triton import compat, interpreter
@@ -46,6 +47,15 @@ def _jitted(source: str, name: str) -> Any:
     return scope[name]
 
 
+def _passed_as(dtype: DType, capability: int) -> DType:
+    """Kernels take fp8 as bytes anyway, and before capability 8.9 Triton has no pointer to it."""
+    return U8 if dtype in FP8 and capability < 89 else dtype
+
+
+def _viewed(x: jax.Array, dtype: DType) -> jax.Array:
+    return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype)
+
+
 def launch(
     source: str,
     name: str,
@@ -62,10 +72,11 @@ def launch(
     if interpret:
         run = functools.partial(interpreter.run, source, name, grid, tuple(out_types))
         return list(jax.pure_callback(run, list(out_types), *args))
+    inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in map(formats.packed, args)]
     outputs = compat.jax_triton().triton_call(
-        *whole_inputs(list(map(formats.packed, args))),
+        *whole_inputs(inputs),
         kernel=_jitted(source, name),
-        out_type=list(out_types),
+        out_type=[out.update(dtype=_passed_as(out.dtype, capability)) for out in out_types],
         grid=grid,
         name=name,
         num_warps=num_warps,
@@ -75,7 +86,8 @@ def launch(
         backend_options={
             "enable_fp_fusion": False,
             "enable_reflect_ftz": False,
-            **compat.options(),
+            **compat.options(capability),
         },
     )
-    return aligned_outputs(outputs)
+    pairs = zip(aligned_outputs(outputs), out_types, strict=True)
+    return [_viewed(x, out.dtype) for x, out in pairs]

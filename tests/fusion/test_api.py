@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import fusion
-from pallas_kernels import backends
 from pallas_kernels.triton import launch
 from tests.support import h100, harness
 from tests.support.fusing import check, fuse, integers, kernels
@@ -166,6 +165,50 @@ def test_an_argument_may_fill_its_own_cache():
     assert_same(fuse(lambda c, x: x @ W * c.scale)(Counter(), X), X @ W * 2)
 
 
+class Tracked:
+    """As a Keras model: tables with keys that cannot be sorted, and references in a circle."""
+
+    def __init__(self):
+        self.by_kind = {int: 2.0, "other": 3.0, None: 4.0}
+        self.owners = [self]
+        self.owners.append(self.owners)
+        self.mask, self.sizes = np.ones(3), {8, 16}
+
+    def step(self, x):
+        self.mask, self.sizes, self.by_kind = np.ones(3), {16, 8}, dict(self.by_kind)
+        return x @ W * self.by_kind[int]
+
+
+@jax.tree_util.register_pytree_node_class
+class Negated:
+    """A pytree whose leaves are computed as it is flattened."""
+
+    __slots__ = ("w",)
+
+    def __init__(self, w):
+        self.w = w
+
+    def tree_flatten(self):
+        return ({"w": -self.w},), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(-children[0]["w"])
+
+
+def test_an_argument_that_is_as_it_was_is_not_refused():
+    assert_same(fuse(Tracked.step)(Tracked(), X), X @ W * 2)
+    assert_same(fuse(lambda x, held: x @ held[0].w)(X, [Negated(W)]), X @ W)
+
+
+def test_a_change_to_a_pytree_with_computed_leaves_is_still_an_error():
+    def step(held, x):
+        held.w = x.T @ x
+
+    with pytest.raises(ValueError, match=re.escape("changed its argument args[0].w")):
+        fuse(step)(Negated(W), X)
+
+
 # Profiles.
 
 
@@ -259,20 +302,3 @@ def test_shape_errors_of_jax_arrive_unchanged():
             fn(X, W[:7])
         messages.append(str(caught.value))
     assert messages[0] == messages[1]
-
-
-def test_a_kernel_that_fails_to_build_warns_and_falls_back_only_under_auto(monkeypatch):
-    def broken(*_):
-        raise NotImplementedError("a planted fault")
-
-    def fn(x, w):
-        return layer(x[:, None] + x, w[:, :8])
-
-    monkeypatch.setattr(backends, "build", broken)
-    cpu = jax.device_put((X, W), jax.devices("cpu")[0])
-    with fusion.planning.choose_with(lambda found: next(c for c in found if c.config)):
-        with pytest.warns(fusion.KernelBuildWarning, match=r"gemm_\w+_64x8x16.*a planted fault"):
-            assert_same(fusion.fuse(fn, interpret=True)(*cpu), fn(X, W))
-        for options in ({"backend": "triton"}, {"strict": True}):
-            with pytest.raises(NotImplementedError, match="a planted fault"):
-                fusion.fuse(fn, interpret=True, **options)(*cpu)

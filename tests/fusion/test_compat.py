@@ -84,7 +84,7 @@ def test_jax_0_12_1_cannot_call_the_dead_code_rule_of_jax_triton(monkeypatch):
 
 @needs_triton
 def test_xla_refuses_the_ptx_version_that_recent_triton_writes(monkeypatch):
-    monkeypatch.setattr(triton_compat, "options", dict)
+    monkeypatch.setattr(triton_compat, "options", lambda capability: {})
     with fails_if(triton_version() >= (3, 7), RuntimeError, "(?i)ptx"):
         assert_compiles("triton")
 
