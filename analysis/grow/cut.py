@@ -6,7 +6,7 @@ backward pass. Under `grad`, a gated MLP wants five arrays of its activation; tw
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -18,16 +18,46 @@ from analysis.program.graph import Value
 _UNBOUNDED = 2**30
 
 
+type Operands = Mapping[Value, Sequence[Value] | None]
+
+
 def cheapest_stores(
-    operands: Mapping[Value, Iterable[Value] | None],
+    operands: Operands,
     size: Callable[[Value], int],
     wanted: Collection[Value],
+    given: Collection[Value] = (),
+    once: Collection[Value] = (),
 ) -> set[Value]:
-    """The values of least total `size` from which all of `wanted` can be had.
+    """The values of least total `size`, with those `given`, from which all of `wanted` can be had.
 
     `operands` gives what each value can be computed again from, or None if it cannot be. A value
     that it does not list is free. Of equal choices this takes the latest, which repeats the least.
+    A value in `once` is computed before the stores or after them, but never both.
     """
+
+    def cut(operands: Operands) -> set[Value]:
+        return {*given, *_minimum_cut(operands, lambda v: 0 if v in given else size(v), wanted)}
+
+    stores = cut(operands)
+    twice = _needed(operands, stores, ()) & _needed(operands, wanted, stores)
+    if twice.isdisjoint(once):
+        return stores
+    return cut({value: None if value in once else inputs for value, inputs in operands.items()})
+
+
+def _needed(operands: Operands, wanted: Collection[Value], known: Collection[Value]) -> set[Value]:
+    """The values that are computed to get `wanted` from `known`."""
+    found, pending = set[Value](), list(wanted)
+    while pending:
+        if (value := pending.pop()) not in found and value not in known:
+            found.add(value)
+            pending += operands.get(value) or ()
+    return found
+
+
+def _minimum_cut(
+    operands: Operands, size: Callable[[Value], int], wanted: Collection[Value]
+) -> set[Value]:
     # Value i is an edge from node 2i to node 2i + 1, as wide as its size.
     made = {value: 2 * i for i, value in enumerate(operands)}
     source, sink = 2 * len(made), 2 * len(made) + 1

@@ -10,6 +10,7 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from analysis.grow.growth import Growth, grow
+from analysis.grow.observed import observe
 from analysis.grow.site import Site
 from analysis.program.graph import Graph, Op, Value, release
 from analysis.program.walk import out_of_reach
@@ -96,20 +97,25 @@ def fuse_products[T](
     """
     fused: list[Fused[T]] = []
     declined: dict[Op, Reason] = {}
+    observed = observe(graph)
+    alone: set[Op] = set()  # Products that made no kernel with their siblings.
     ops, position = graph.ops, 0
     while position < len(ops):
         op = ops[position]
         if op.name not in products.NAMES or op.dead or op in declined:
             position += 1
             continue
-        decision: Any = support.obstacle(op)
-        if decision is None:
-            site = Site(ops, position)
-            if (key := site.signature) not in decisions:
-                decisions[key] = _decide(site, choose)
-            decision = decisions[key]
-        if isinstance(decision, Refusal):
-            declined[op] = reason(op, decision)
+        if refusal := support.obstacle(op):
+            declined[op] = reason(op, refusal)
+            continue
+        site = Site(ops, position, observed, op in alone)
+        if (key := site.signature) not in decisions:
+            decisions[key] = _decide(site, choose)
+        if isinstance(decision := decisions[key], Refusal):
+            if len(site.products) > 1:
+                alone.update(site.products)
+            else:
+                declined[op] = reason(op, decision)
             continue
         growth = decision.growth
         inputs = [site.values[i] for i in growth.inputs]
@@ -126,6 +132,9 @@ def fuse_products[T](
             *(other for other in window if other in site.waiting),
         ]
     graph.prune()
+    read = (value for op in graph.ops if op.primitive is gemm_fusion_p for value in op.inputs)
+    repeated = (op.output for each in fused for op in each.absorbed if not op.dead)
+    observed.pin(graph, [*read, *repeated])
     return fused, [*declined.values(), *(reason(*hidden) for hidden in out_of_reach(graph))]
 
 

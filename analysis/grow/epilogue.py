@@ -15,11 +15,12 @@ import dataclasses
 import math
 from collections.abc import Container, Mapping, Sequence
 
-from analysis.grow.reader import Reader, apply, operand_coordinates
-from analysis.grow.site import MAX_ACCUMULATORS, Site
+from analysis.grow import limits
+from analysis.grow.reader import Reader, apply, operand_coordinates, rounded
+from analysis.grow.site import Site
 from analysis.ir.guard import ALWAYS, NEVER, Guard
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
-from analysis.ir.nodes import Apply, Node, constant
+from analysis.ir.nodes import Node, constant
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
 from analysis.rules import movement, reductions
@@ -55,7 +56,7 @@ class Fold:
         distance = math.gcd(*(c - min(group) for group in groups for c in group))
         if distance == 0:
             return Fold()
-        for count in range(2, MAX_ACCUMULATORS + 1):
+        for count in range(2, limits.ACCUMULATORS + 1):
             if all(len({c // (distance * count) for c in group}) == 1 for group in groups):
                 return Fold(distance, count)
         return None
@@ -72,7 +73,7 @@ class Misaligned(Refusal):
 class Epilogue:
     """The pieces of every value downstream of `seeds`.
 
-    Values in `stored` are rounded to their type before anything uses them.
+    Values in `exact` are rounded to their type before anything uses them.
     """
 
     def __init__(
@@ -81,10 +82,10 @@ class Epilogue:
         seeds: Mapping[Value, Sequence[Piece]],
         extents: Mapping[str, int],
         read: Reader,
-        stored: Container[Value] = (),
+        exact: Container[Value] = (),
         ragged: str | None = None,
     ) -> None:
-        self._extents, self._read, self._stored, self._ragged = extents, read, stored, ragged
+        self._extents, self._read, self._exact, self._ragged = extents, read, exact, ragged
         self._wide = {name: coordinate(name, extent) for name, extent in extents.items()}
         self.pieces: dict[Value, Sequence[Piece]] = {}
         self.absorbed: list[Op] = []
@@ -103,10 +104,8 @@ class Epilogue:
             outside.add(op.output)
 
     def _record(self, value: Value, pieces: Sequence[Piece]) -> None:
-        if value in self._stored and not (value.op and value.op.name in reductions.KINDS):
-            pieces = [
-                Piece(p.guard, p.at, Apply(value.dtype, "stored", (p.node,), ())) for p in pieces
-            ]
+        if value in self._exact and not (value.op and value.op.name in reductions.KINDS):
+            pieces = [Piece(p.guard, p.at, rounded(p.node)) for p in pieces]
         self.pieces[value] = pieces
 
     def _follow(self, op: Op) -> Sequence[Piece]:

@@ -8,11 +8,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from analysis.dtypes import DType
-from analysis.grow import algebra
+from analysis.grow import algebra, limits
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.epilogue import Epilogue, Fold, Misaligned, Piece, first_elements
 from analysis.grow.reader import Reader
-from analysis.grow.site import MAX_ACCUMULATORS, Site, is_fusible_by_xla
+from analysis.grow.site import Site
 from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, Write
 from analysis.ir.guard import ALWAYS, within
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
@@ -21,6 +21,7 @@ from analysis.ir.terms import Term, find, rewrite
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
 from analysis.rules import products, reductions
+from analysis.rules.support import is_fusible_by_xla
 
 # The parts of a fusion. The planner may leave any of them to XLA.
 PARTS = frozenset({"lhs", "rhs", "epilogue"})
@@ -60,7 +61,7 @@ class _Grower:
         self.site, self.parts = site, parts
         self.axes = products.axes(site.products[0])
         self.number = {value: i for i, value in enumerate(site.values)}
-        self.through = Reader(set(site.upstream), self.number.__getitem__, site.repeated)
+        self.through = Reader(set(site.upstream), self.number.__getitem__, site.rounded)
         self.bare = Reader((), self.number.__getitem__)
         self.downstream = site.downstream if "epilogue" in parts else []
 
@@ -101,8 +102,9 @@ class _Grower:
             self.seeds.setdefault(value, []).append(piece)
 
     def follow(self, stored: Collection[Value] = ()) -> Epilogue:
+        exact = self.site.rounded.union(stored)
         return Epilogue(
-            self.downstream, self.seeds, self.extents, self.through, stored, self.axes.ragged
+            self.downstream, self.seeds, self.extents, self.through, exact, self.axes.ragged
         )
 
     def fold(self) -> Epilogue:
@@ -140,7 +142,7 @@ class _Grower:
                 return None
             folds[name] = fold
         count = math.prod(fold.count for fold in folds.values()) * len(self.site.products)
-        return folds if count <= MAX_ACCUMULATORS else None
+        return folds if count <= limits.ACCUMULATORS else None
 
     def choose_stores(self, epilogue: Epilogue) -> list[Value]:
         absorbed = set(epilogue.absorbed)
@@ -159,7 +161,8 @@ class _Grower:
                 if source in stored:
                     stored.discard(value)
         operands = dict.fromkeys(self.seeds) | {op.output: op.inputs for op in epilogue.absorbed}
-        stored |= cheapest_stores(operands, lambda v: 0 if v in stored else v.nbytes or 1, wanted)
+        once = {op.output for op in self.site.once}
+        stored = cheapest_stores(operands, lambda v: v.nbytes or 1, wanted, stored, once)
         return [value for value in epilogue.pieces if value in stored]
 
     def partition(self) -> Partition | None:
@@ -240,7 +243,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
     lhs, rhs = site.products[0].inputs[:2]
 
     def readers(value: Value) -> int:
-        return sum(not is_fusible_by_xla(u) and u not in site.products for u in value.users) + 1
+        return sum(not is_fusible_by_xla(u) for u in limits.other_users(value, site.products)) + 1
 
     return Growth(
         algebra.widen_fp8(algebra.regroup_batch(fusion)),

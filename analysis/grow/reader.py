@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from analysis.dtypes import BF16, F16
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import ZERO, flatten
 from analysis.ir.nodes import Apply, Load, Node, constant, convert
@@ -20,6 +19,12 @@ def operand_coordinates(value: Value, at: Coordinates) -> Coordinates:
     return tuple(ZERO if size == 1 else c for c, size in zip(at, value.shape, strict=False))
 
 
+def rounded(node: Node) -> Node:
+    """`node` with the bits that it would have in memory, and no more."""
+    is_rounded = isinstance(node, Apply) and node.op == "stored"
+    return node if is_rounded else Apply(node.dtype, "stored", (node,), ())
+
+
 def apply(op: Op, args: Sequence[Node]) -> Node:
     """The elementwise operation `op` on one element of each operand."""
     if op.name in elementwise.IDENTITIES:
@@ -29,24 +34,21 @@ def apply(op: Op, args: Sequence[Node]) -> Node:
     if op.name in elementwise.CASTS:
         return Apply(op.output.dtype, elementwise.CASTS[op.name], tuple(args), ())
     params = tuple(int(op.params[name]) for name in elementwise.TABLE[op.name].params)
+    if op.name == "reduce_precision" and elementwise.has_format(op.output.dtype, *params):
+        return rounded(args[0])
     return Apply(op.output.dtype, op.name, tuple(args), params)
-
-
-def _may_be_wide(node: Node) -> bool:
-    return isinstance(node, Apply) and node.dtype in (BF16, F16) and node.op != "convert"
 
 
 class Reader:
     """Looks through the operations in `absorb`. Any other value is loaded, as array `number(v)`.
 
-    XLA runs those in `repeated` too. Where one of them widens a value, the kernel must see the bits
-    that XLA does: else `x - mean(x)` would not be zero for a constant `x`.
+    Values in `exact` are rounded to their type before anything uses them.
     """
 
     def __init__(
-        self, absorb: Container[Op], number: Callable[[Value], int], repeated: Container[Op] = ()
+        self, absorb: Container[Op], number: Callable[[Value], int], exact: Container[Value] = ()
     ) -> None:
-        self._absorb, self._number, self._repeated = absorb, number, repeated
+        self._absorb, self._number, self._exact = absorb, number, exact
         self._read: dict[tuple[Value, Coordinates], Node] = {}
 
     def __call__(self, value: Value, at: Coordinates) -> Node:
@@ -62,7 +64,5 @@ class Reader:
             return Load(value.dtype, self._number(value), flatten(at, value.shape), ALWAYS)
         if op.name in movement.PULL:
             return movement.PULL[op.name](op, at, self)
-        args = [self(v, operand_coordinates(v, at)) for v in op.inputs]
-        if op in self._repeated and op.name == "convert_element_type" and _may_be_wide(args[0]):
-            args = [Apply(args[0].dtype, "stored", tuple(args), ())]
-        return apply(op, args)
+        node = apply(op, [self(v, operand_coordinates(v, at)) for v in op.inputs])
+        return rounded(node) if value in self._exact else node

@@ -11,7 +11,9 @@ import functools
 import math
 from collections.abc import Callable
 
-from analysis.dtypes import BOOL, F32, I32, U32, DType, bits, is_float
+import jax.numpy as jnp
+
+from analysis.dtypes import BF16, BOOL, F32, I32, U32, DType, bits, is_float
 from analysis.ir.nodes import Node, constant, select
 
 # Functions of the math library, each with its rough cost in instructions.
@@ -155,15 +157,33 @@ def _shift(kind: str) -> Callable[..., Node]:
     return build
 
 
-def reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int) -> Node:
-    """Rounds to nearest even in a narrower format, whose subnormal numbers become zero."""
+def has_format(dtype: DType, exponent_bits: int, mantissa_bits: int) -> bool:
+    """Whether `reduce_precision` to this format leaves every value of `dtype` as it is."""
+    info = jnp.finfo(dtype)
+    return exponent_bits >= info.nexp and mantissa_bits >= info.nmant
+
+
+def reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, dtype: DType) -> Node:
+    """Rounds to nearest even in a narrower format.
+
+    XLA works on the bits of `dtype`, or of f16 for a narrower type. So subnormal numbers lose the
+    same places as the least normal ones, and become zero only if the exponent is narrowed.
+    """
+    own_exponent_bits = 8 if dtype in (F32, BF16) else 5
     pattern = bitcast(x, U32)
-    if (dropped := 23 - mantissa_bits) > 0:
+    sign = pattern & 0x80000000
+    if mantissa_bits < jnp.finfo(dtype).nmant:
+        dropped = 23 - mantissa_bits
         bias = ((pattern >> dropped) & 1) + ((1 << dropped - 1) - 1)
         pattern = (pattern + bias) & (2**32 - (1 << dropped))
-    if exponent_bits < 8:
+        if own_exponent_bits == 5:
+            # Adding a number whose last place is the target's makes the hardware round.
+            size, shift = x.apply("abs"), 2.0 ** (dropped - 14)
+            subnormal = bitcast(size + shift - shift, U32) | sign
+            pattern = select(size.compare("lt", 2.0**-14), subnormal, pattern)
+    if exponent_bits < own_exponent_bits:
         reach = 2 ** (exponent_bits - 1) - 1
-        exponent, sign = pattern & 0x7F800000, pattern & 0x80000000
+        exponent = pattern & 0x7F800000
         pattern = select(exponent.compare("gt", 127 + reach << 23), sign | 0x7F800000, pattern)
         pattern = select(exponent.compare("le", 127 - reach << 23), sign, pattern)
     return select(x.compare("ne", x), x, bitcast(pattern, F32))
@@ -210,7 +230,9 @@ TABLE: dict[str, Row] = {
         sharp=True,
         closed=True,
     ),
-    "reduce_precision": Row(reduce_precision, ("exponent_bits", "mantissa_bits"), sharp=True),
+    "reduce_precision": Row(
+        reduce_precision, ("exponent_bits", "mantissa_bits"), sharp=True, typed=True
+    ),
     "shift_left": Row(_shift("left"), typed=True),
     "shift_right_logical": Row(_shift("logical"), typed=True),
     "shift_right_arithmetic": Row(_shift("arithmetic"), typed=True),

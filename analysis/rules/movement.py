@@ -19,7 +19,7 @@ from analysis.ir.nodes import Constant, Node, Position, constant, convert, holdi
 from analysis.program.graph import Op, Value
 
 type Coordinates = tuple[Index, ...]
-type Reader = Callable[[Value, Coordinates], Node]
+type ElementAt = Callable[[Value, Coordinates], Node]
 
 
 def _regroup(at: Coordinates, old: Sequence[int], new: Sequence[int]) -> Coordinates:
@@ -60,7 +60,7 @@ def _reversed(op: Op, at: Coordinates) -> Coordinates:
     return tuple(shape[d] - 1 - c if d in axes else c for d, c in enumerate(at))
 
 
-def _guarded(read: Reader, value: Value, at: Coordinates, guard: Guard, otherwise: Node) -> Node:
+def _guarded(read: ElementAt, value: Value, at: Coordinates, guard: Guard, otherwise: Node) -> Node:
     if guard is NEVER or value.size == 0:
         return otherwise
     return select(holding(guard), read(value, substitute(at, guard.narrowed())), otherwise)
@@ -75,34 +75,34 @@ def _start(node: Node, last: int) -> Index:
     return Index.of(Read(convert(node, I32), 0, last))
 
 
-def _pull_reshape(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_reshape(op: Op, at: Coordinates, read: ElementAt) -> Node:
     (x,), order = op.inputs, list(_order(op))
     permuted = _regroup(at, op.output.shape, [x.shape[d] for d in order])
     return read(x, tuple(permuted[order.index(d)] for d in range(len(order))))
 
 
-def _pull_broadcast(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_broadcast(op: Op, at: Coordinates, read: ElementAt) -> Node:
     x, axes = op.inputs[0], op.params["broadcast_dimensions"]
     return read(x, tuple(ZERO if n == 1 else at[d] for d, n in zip(axes, x.shape, strict=True)))
 
 
-def _pull_tile(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_tile(op: Op, at: Coordinates, read: ElementAt) -> Node:
     return read(op.inputs[0], tuple(c % n for c, n in zip(at, op.inputs[0].shape, strict=True)))
 
 
-def _pull_slice(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_slice(op: Op, at: Coordinates, read: ElementAt) -> Node:
     steps = zip(at, _slicing(op), strict=True)
     return read(op.inputs[0], tuple(c * step + start for c, (start, step) in steps))
 
 
-def _pull_dynamic_slice(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_dynamic_slice(op: Op, at: Coordinates, read: ElementAt) -> Node:
     x, *starts = op.inputs
     slack = [whole - part for whole, part in zip(x.shape, op.output.shape, strict=True)]
     offsets = [_start(read(s, ()), n) if n else ZERO for s, n in zip(starts, slack, strict=True)]
     return read(x, tuple(c + offset for c, offset in zip(at, offsets, strict=True)))
 
 
-def _pull_pad(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_pad(op: Op, at: Coordinates, read: ElementAt) -> Node:
     x, fill = op.inputs
     inside, guard = [], ALWAYS
     for c, size, (low, _, gap) in zip(at, x.shape, op.params["padding_config"], strict=True):
@@ -121,7 +121,7 @@ def _joined(op: Op) -> tuple[int, list[int]]:
     return axis, ends
 
 
-def _pull_concatenate(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_concatenate(op: Op, at: Coordinates, read: ElementAt) -> Node:
     axis, ends = _joined(op)
     result: Node | None = None
     for piece, start, stop in zip(op.inputs, ends, ends[1:], strict=False):
@@ -143,7 +143,7 @@ def _fill_value(op: Op) -> Node:
     return constant(dtype.type(value), dtype)
 
 
-def _pull_gather(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_gather(op: Op, at: Coordinates, read: ElementAt) -> Node:
     (x, indices), dims = op.inputs, op.params["dimension_numbers"]
     entry = tuple(c for d, c in enumerate(at) if d not in dims.offset_dims)
     dropped = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
@@ -165,11 +165,11 @@ def _pull_gather(op: Op, at: Coordinates, read: Reader) -> Node:
     return result
 
 
-def _pull_iota(op: Op, at: Coordinates, read: Reader) -> Node:
+def _pull_iota(op: Op, at: Coordinates, read: ElementAt) -> Node:
     return convert(Position(I32, at[op.params["dimension"]]), op.output.dtype)
 
 
-PULL: dict[str, Callable[[Op, Coordinates, Reader], Node]] = {
+PULL: dict[str, Callable[[Op, Coordinates, ElementAt], Node]] = {
     "broadcast_in_dim": _pull_broadcast,
     "reshape": _pull_reshape,
     "squeeze": _pull_reshape,

@@ -15,12 +15,17 @@ from analysis.rules import elementwise, movement, products, reductions
 
 # Operations that cost nothing to repeat in a consumer.
 RECOMPUTABLE = elementwise.NAMES | frozenset(movement.PULL)
-_KNOWN = RECOMPUTABLE | products.NAMES | frozenset(reductions.KINDS)
+KNOWN = RECOMPUTABLE | products.NAMES | frozenset(reductions.KINDS)
 
 AUTOMATIC_MESH = Refusal(
     "XLA partitions this program over an automatic mesh, and would gather a kernel's operands",
     "use explicit mesh axes, or jax.shard_map",
 )
+
+
+def is_fusible_by_xla(op: Op) -> bool:
+    """Whether an operation can recompute its operand on the fly, without it being in memory."""
+    return op.name in RECOMPUTABLE or op.name in reductions.KINDS
 
 
 _OBSTACLES: weakref.WeakKeyDictionary[Op, Refusal | None] = weakref.WeakKeyDictionary()
@@ -34,7 +39,7 @@ def obstacle(op: Op) -> Refusal | None:
 
 
 def _find_obstacle(op: Op) -> Refusal | None:
-    if op.name not in _KNOWN:
+    if op.name not in KNOWN:
         if op.name == "gemm_fusion":
             return Refusal("it is another kernel")
         return Refusal("it is not a movement, an elementwise operation or a supported reduction")

@@ -9,13 +9,12 @@ Under `jax.grad` the cotangent is 1, and XLA drops the scaling.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from analysis.dtypes import BF16, F32
+from analysis.dtypes import BF16, F32, DType
 from analysis.program.graph import Graph, transparent_body
 from analysis.rules import products, support
 from fusion import compat
@@ -44,13 +43,15 @@ def scales_freely(jaxpr: core.Jaxpr, count: int) -> bool:
     return not any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
 
 
-def gradient(linear: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> list[Any]:
+def gradient(
+    linear: Callable[..., Sequence[jax.Array]], avals: Sequence[jax.core.AbstractValue]
+) -> list[jax.Array]:
     """The gradient of a linear function from arrays of types `avals` to one number."""
     (result,) = jax.eval_shape(linear, *avals)
     return list(jax.linear_transpose(linear, *avals)([jnp.ones((), result.dtype)]))
 
 
-def along(gradients: Sequence[Any], tangents: Sequence[Any], dtype: Any) -> Any:
+def along(gradients: Sequence[jax.Array], tangents: Sequence[jax.Array], dtype: DType) -> jax.Array:
     """The change in a loss of type `dtype`. Its transpose scales the gradients, in f32."""
     pairs = zip(gradients, tangents, strict=True)
     first, *rest = (jnp.sum(g.astype(F32) * t.astype(F32)) for g, t in pairs)

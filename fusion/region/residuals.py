@@ -6,16 +6,16 @@ movements and elementwise work can rebuild those values, and rebuilds them in th
 where kernels absorb that work again. Its own inputs cost nothing to keep.
 
 For `relu(a[:, None] + b) @ w` that is `a`, `b` and `w` alone. For `gelu(x @ u) @ v` it is the
-inputs and `x @ u`. For dropout it is the mask, and not the random bits. A region that
-returns a loss keeps its gradient instead, if that is smaller still (see `losses`).
+inputs and `x @ u`. For dropout it is the mask, and not the random bits. A value whose last place
+matters is saved, unless rebuilding it gives the same bits (see `analysis.grow.observed`). A region
+that returns a loss keeps its gradient instead, if that is smaller still (see `losses`).
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.extend import core
@@ -23,8 +23,9 @@ from jax.interpreters import ad
 
 from analysis.compat import is_plain_jit, trace
 from analysis.grow.cut import cheapest_stores
+from analysis.grow.observed import Observed, merge_twins
 from analysis.program.graph import Graph, Op, Value, evaluate, transparent_body
-from analysis.rules import support
+from analysis.rules import products, support
 from fusion import compat
 from fusion.options import Options
 from fusion.region import losses, primitive
@@ -55,14 +56,18 @@ def _bytes(value: Value) -> int:
     return max(math.prod(extents) * getattr(value.dtype, "itemsize", 1), 1)
 
 
-def _to_repeat(graph: Graph, needed: Sequence[Value], pinned: set[Value]) -> list[Op]:
-    """The operations to repeat so that `needed` comes from the fewest saved bytes."""
+def _to_save(graph: Graph, needed: Sequence[Value], is_kept: Callable[[Op], bool]) -> set[Value]:
+    """The fewest bytes from which `needed` can be rebuilt, without repeating a kept operation."""
     operands = {
-        value: op.inputs if _can_repeat(op) and pinned.isdisjoint(op.outputs) else None
+        value: op.inputs if _can_repeat(op) and not is_kept(op) else None
         for op in graph.ops
         for value in op.outputs
     }
-    saved = cheapest_stores(operands, _bytes, needed)
+    return cheapest_stores(operands, _bytes, needed)
+
+
+def _to_repeat(graph: Graph, needed: Sequence[Value], saved: set[Value]) -> list[Op]:
+    """The operations that rebuild `needed` from `saved`, in order."""
     wanted, repeated = set(needed), []
     for op in reversed(graph.ops):
         if any(value in wanted and value not in saved for value in op.outputs):
@@ -84,74 +89,124 @@ def _with_inner_regions(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
     return jaxpr.replace(eqns=list(map(entered, jaxpr.eqns)))
 
 
+def _inlined(options: Options, eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """Calls with custom derivatives stay whole, for derivatives of higher order."""
+    if eqn.primitive is primitive.region_p and eqn.params["options"] == options:
+        return eqn.params["call_jaxpr"]
+    return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
+
+
+class _Passes:
+    """JAX's forward and tangent programs for a region of `count` results, cut at a cheaper place.
+
+    Attributes:
+        saved: the values that cross the cut, the region's own inputs among them.
+        stored: those of them that the forward pass computes.
+        varied: the tangent program's inputs that are no residuals.
+    """
+
+    def __init__(self, stock: compat.Linearized, count: int, options: Options) -> None:
+        self._stock, self._count = stock, count
+        inline = functools.partial(_inlined, options)
+        self._graph = graph = Graph(stock.forward, inline)
+        merge_twins(graph, Observed(graph.ops))
+        self._end = len(graph.outputs) - len(stock.structured)
+        made = iter(graph.outputs[count : self._end])
+        self._needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
+
+        tangent = Graph(stock.tangent, inline)
+        self.varied = tangent.inputs[len(self._needed) :]
+        self._repeated = self._cut([value.users for value in tangent.inputs[: len(self._needed)]])
+        rebuilt = {value for op in self._repeated for value in op.outputs}
+        read = dict.fromkeys([*self._needed, *(v for op in self._repeated for v in op.inputs)])
+        self.saved = [value for value in read if value not in rebuilt and value.constant is None]
+        self.stored = [value for value in self.saved if value.op is not None]
+
+    def _cut(self, readers: Sequence[Sequence[Op]]) -> list[Op]:
+        """The operations that the backward pass repeats, given those that read each residual."""
+        graph, needed = self._graph, self._needed
+        reads = [(value, op) for value, ops in zip(needed, readers, strict=True) for op in ops]
+        # What a `jax.checkpoint` reads was chosen by its policy.
+        chosen = {value for value, op in reads if "remat" in op.name}
+        # JAX leaves a derivative's comparisons in the forward pass, but a user's rule has its own.
+        observed = Observed(graph.ops, (v for v, op in reads if op.name not in support.KNOWN))
+
+        def is_kept(op: Op) -> bool:
+            return not observed.may_repeat(op) or not chosen.isdisjoint(op.outputs)
+
+        saved = _to_save(graph, needed, is_kept)
+        rebuilt = (value for op in _to_repeat(graph, needed, saved) for value in op.outputs)
+        observed.pin(
+            graph, [*saved - chosen, *rebuilt], may_widen=lambda op: op.name not in products.NAMES
+        )
+        return _to_repeat(graph, needed, saved)
+
+    def forward(self, *primals: jax.Array) -> list[jax.Array]:
+        """The region's results, then `stored`, then the residuals that a user's rule structures."""
+        graph = self._graph
+        wanted = [*graph.outputs[: self._count], *self.stored, *graph.outputs[self._end :]]
+        return evaluate(graph.ops, dict(zip(graph.inputs, primals, strict=True)), wanted)
+
+    def residuals(
+        self, primals: Sequence[jax.Array], outputs: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """The arrays of `saved`, from the arguments and the outputs of `forward`."""
+        values, arrays = [*self._graph.inputs, *self.stored], [*primals, *outputs[self._count :]]
+        known = dict(zip(values, arrays, strict=False))
+        return [known[value] for value in self.saved]
+
+    def tangent(self, *args: jax.Array) -> list[jax.Array]:
+        """The results' tangents, from the arrays of `saved` and then those of `varied`."""
+        known = dict(zip(self.saved, args, strict=False))
+        rebuilt = evaluate(self._repeated, known, self._needed)
+        return core.jaxpr_as_fun(self._stock.tangent)(*rebuilt, *args[len(self.saved) :])
+
+    def prefers_gradient(self) -> bool:
+        """Whether the region returns a loss whose gradient is no larger than its residuals."""
+        return (
+            not len(self._stock.structured)
+            and 0 < sum(map(_bytes, self.varied)) <= sum(map(_bytes, self.stored))
+            and losses.scales_freely(self._stock.tangent, len(self.varied))
+        )
+
+    def forward_with_gradient(self, *primals: jax.Array) -> list[jax.Array]:
+        """The region's results, then the gradient of the loss among them."""
+        outputs = self.forward(*primals)
+        change = functools.partial(self.tangent, *self.residuals(primals, outputs))
+        return [*outputs[: self._count], *losses.gradient(change, [v.aval for v in self.varied])]
+
+
 def _linearize(
-    is_vjp: bool, nonzero: Sequence[bool], *primals: Any, call_jaxpr: core.Jaxpr, options: Options
-) -> Any:
-    def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-        # Calls with custom derivatives stay whole, for derivatives of higher order.
-        if eqn.primitive is primitive.region_p and eqn.params["options"] == options:
-            return eqn.params["call_jaxpr"]
-        return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
-
+    is_vjp: bool,
+    nonzero: Sequence[bool],
+    *primals: jax.Array,
+    call_jaxpr: core.Jaxpr,
+    options: Options,
+) -> tuple[object, ...]:
+    """JAX's rule: the results, which have tangents, the residuals, and the tangents' function."""
     stock = compat.linearize(_with_inner_regions(call_jaxpr, options), nonzero, is_vjp)
-    graph = Graph(stock.forward, inline)
-    count, end = len(call_jaxpr.outvars), len(graph.outputs) - len(stock.structured)
-    made = iter(graph.outputs[count:end])
-    needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
-    # What a `jax.checkpoint` reads was chosen by its policy.
-    backward = Graph(stock.tangent, inline)
-    readers = (value.users for value in backward.inputs)
-    pinned = {
-        value
-        for value, users in zip(needed, readers, strict=False)
-        if any("remat" in user.name for user in users)
-    }
-    repeated = _to_repeat(graph, needed, pinned)
-    rebuilt = {value for op in repeated for value in op.outputs}
-    read = dict.fromkeys([*needed, *(value for op in repeated for value in op.inputs)])
-    saved = [value for value in read if value not in rebuilt and value.constant is None]
-    stored = [value for value in saved if value.op is not None]
+    count = len(call_jaxpr.outvars)
+    passes = _Passes(stock, count, options)
+    is_loss = is_vjp and passes.prefers_gradient()
 
-    def forward(*arrays: Any) -> list[Any]:
-        wanted = [*graph.outputs[:count], *stored, *graph.outputs[end:]]
-        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), wanted)
-
-    def kept(arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        known = dict(zip([*graph.inputs, *stored], [*arrays, *outputs[count:]], strict=False))
-        return [known[value] for value in saved]
-
-    def linear(*args: Any) -> list[Any]:
-        residuals = evaluate(repeated, dict(zip(saved, args, strict=False)), needed)
-        return core.jaxpr_as_fun(stock.tangent)(*residuals, *args[len(saved) :])
-
-    varied = backward.inputs[len(needed) :]
-    is_loss = (
-        is_vjp
-        and not len(stock.structured)
-        and 0 < sum(map(_bytes, varied)) <= sum(map(_bytes, stored))
-        and losses.scales_freely(stock.tangent, len(varied))
-    )
-
-    def with_gradient(*arrays: Any) -> list[Any]:
-        outputs = forward(*arrays)
-        change = functools.partial(linear, *kept(arrays, outputs))
-        return [*outputs[:count], *losses.gradient(change, [value.aval for value in varied])]
-
-    def tangent(residuals: Sequence[Any], structured: Any, *tangents: Any) -> list[Any]:
+    def tangent(
+        residuals: Sequence[jax.Array], structured: object, *tangents: jax.Array | ad.Zero
+    ) -> list[jax.Array | ad.Zero]:
         given = [ad.instantiate_zeros(t) for t, nz in zip(tangents, nonzero, strict=True) if nz]
         if is_loss:
-            results = iter([losses.along(residuals, given, backward.outputs[0].dtype)])
+            results = iter([losses.along(residuals, given, stock.tangent.out_avals[0].dtype)])
         else:
             args = [*residuals, *given, *jax.tree.leaves(structured)]
-            results = iter(primitive.call(linear, args, options))
+            results = iter(primitive.call(passes.tangent, args, options))
         return [
             next(results) if nz else ad.Zero(aval.to_tangent_aval())
             for aval, nz in zip(call_jaxpr.out_avals, stock.nonzero, strict=True)
         ]
 
-    outputs = primitive.call(with_gradient if is_loss else forward, primals, options)
+    forward = passes.forward_with_gradient if is_loss else passes.forward
+    outputs = primitive.call(forward, primals, options)
     structured = stock.structured.update(outputs[len(outputs) - len(stock.structured) :])
-    residuals = outputs[count:] if is_loss else kept(primals, outputs)
+    residuals = outputs[count:] if is_loss else passes.residuals(primals, outputs)
     return outputs[:count], stock.nonzero, residuals, structured.unflatten(), tangent
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -95,10 +96,14 @@ class Numerics:
             leaves = all(isinstance(arg, Load | Constant) for arg in x.args)
             return leaves and x.op in _PAIRED and x.dtype == node.dtype and "lane" in x.names
 
+        @functools.cache
         def build(x: Node) -> Node:
+            if isinstance(x, Apply) and _is_stored(x):
+                return build(x.args[0])  # It has its memory type, so it is rounded.
             if not isinstance(x, Apply) or not (is_paired(x) or is_row(x)):
                 return self.in_memory(x)
-            return _contracted(Apply(x.dtype, x.op, tuple(map(build, x.args)), ()), (True, True))
+            free = tuple(not _is_stored(arg) for arg in x.args)
+            return _contracted(Apply(x.dtype, x.op, tuple(map(build, x.args)), ()), free)
 
         roundings = sum(_PAIRED[x.op] for x in walk(node) if isinstance(x, Apply) and is_paired(x))
         short = node.dtype in (BF16, F16) and roundings <= _MAX_PAIRED_ROUNDINGS
@@ -147,11 +152,17 @@ class Numerics:
         build = row.coarse if row.coarse and dtype == BF16 else row.build
         result = build(*operands, *node.params, *([dtype] if row.typed else []))
         if node.op in ("add", "add_any", "sub") and isinstance(result, Apply):
-            # A product that is used twice is rounded for both uses, or `y - y` might not be zero.
-            result = _contracted(result, tuple(self._uses[arg] == 1 for arg in args))
+            result = _contracted(result, tuple(map(self._is_free, args)))
         if row.closed:
             return _Register(result, row.sharp or all(self._lower(arg).exact for arg in args))
         return self._computed(result, dtype)
+
+    def _is_free(self, node: Node) -> bool:
+        """Whether a product may go unrounded into a sum.
+
+        One that is stored or used twice is rounded for both, or `y - y` might not be zero.
+        """
+        return self._uses[node] == 1 and not _is_stored(node)
 
     def _computed(self, x: Node, dtype: DType) -> _Register:
         """The result of arithmetic in `dtype`, which may have left that type's range."""
@@ -180,6 +191,10 @@ class Numerics:
         if dtypes.is_float(source):
             return _Register(formats.saturated(self.exact(x), dtype))
         return _Register(formats.wrap(self.wide(x), dtype))
+
+
+def _is_stored(node: Term) -> bool:
+    return isinstance(node, Apply) and node.op == "stored"
 
 
 def _contracted(node: Apply, free: tuple[bool, ...]) -> Node:

@@ -1,0 +1,222 @@
+"""One value, one set of bits.
+
+Fusion computes some values twice: in a prologue and in XLA, in an epilogue and again from what it
+stored, in the forward pass and again in the backward one. The two results may differ in the last
+place, as compilers differ in their math functions, their multiply-adds and where they round. That
+is harmless until something magnifies the last place: `z == max(z)` then holds nowhere.
+
+A float is *observed* if it reaches such an operation: one that jumps, a maximum, a subtraction of
+its own mean, or anything that the analysis cannot see into. An operation that makes an observed
+value is computed once, unless every compiler gives it the same bits. Then its operands are observed
+too, and both kernels and XLA round its result to its type.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from analysis import dtypes
+from analysis.dtypes import BF16, F16
+from analysis.program.graph import Graph, Op, Value
+from analysis.rules import elementwise, movement, reductions, support
+
+# Sums, whose own last place depends on their order, so that nothing may rely on their operands'.
+_SUMS = frozenset({"gemm_fusion", "scatter-add"})
+_ADDITIONS = frozenset({"add", "add_any", "sub"})
+_EXACT = (
+    frozenset(movement.PULL)
+    | elementwise.IDENTITIES
+    | {name for name, row in elementwise.TABLE.items() if row.closed}
+    | {"neg", "abs", "reduce_precision", "bitcast_convert_type"}
+)
+_CAST = "convert_element_type"
+
+
+def _floats(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if dtypes.is_float(value.dtype)]
+
+
+def _is_exact(op: Op) -> bool:
+    """Whether an operation never rounds."""
+    if op.name == _CAST:
+        types = op.output.dtype, op.inputs[0].dtype
+        return all(dtype in dtypes.NAMES for dtype in types) and dtypes.holds(*types)
+    return op.name in _EXACT
+
+
+def _scales_by_power_of_two(op: Op) -> bool:
+    factors = {"mul": op.inputs, "div": op.inputs[1:]}.get(op.name, ())
+    numbers = (value.scalar for value in _floats(factors) if value.scalar is not None)
+    return any(abs(math.frexp(number)[0]) == 0.5 for number in numbers)
+
+
+def _keeps_digits(op: Op) -> bool:
+    """Whether a compiler can see through an operation, to merge the arithmetic on its two sides."""
+    return op.name in _EXACT or _scales_by_power_of_two(op)
+
+
+def _jumps(op: Op) -> bool:
+    """Whether the last place of an operand can decide an operation's whole result."""
+    if op.name in reductions.KINDS:
+        return reductions.KINDS[op.name] != "add"
+    if op.name == _CAST:
+        return not dtypes.is_float(op.output.dtype)
+    if op.name in elementwise.COMPARISONS:
+        return op.inputs[0] is not op.inputs[1]  # That is a test for NaN.
+    if op.name in elementwise.TABLE:
+        return elementwise.TABLE[op.name].sharp and op.name not in ("is_finite", "reduce_precision")
+    return op.name == "bitcast_convert_type"
+
+
+def _statistics(ops: Sequence[Op]) -> set[Value]:
+    """The values that come from sums alone, as a mean does."""
+    found: set[Value] = set()
+    for op in ops:
+        arrays = [value for value in op.inputs if value.scalar is None]
+        if op.name == "reduce_sum" or (
+            op.name in support.RECOMPUTABLE and not found.isdisjoint(arrays[:1])
+        ):
+            found.add(op.output)
+    return found
+
+
+def _unrounded(ops: Sequence[Op]) -> set[Value]:
+    """The results of arithmetic, which a compiler may merge with the arithmetic that follows."""
+    found: set[Value] = set()
+    for op in ops:
+        if op.name not in support.RECOMPUTABLE or op.name == _CAST or not _floats(op.outputs):
+            continue
+        if not _keeps_digits(op) or not found.isdisjoint(op.inputs):
+            found.add(op.output)
+    return found
+
+
+class Observed:
+    """The observed values of `ops`, given that something elsewhere observes those in `outside`."""
+
+    def __init__(self, ops: Sequence[Op], outside: Iterable[Value] = ()) -> None:
+        self._values = set(_floats(outside))
+        self._once: set[Op] = set()
+        statistics, unrounded = _statistics(ops), _unrounded(ops)
+        addends: set[Value] = set()
+
+        def is_reproducible(op: Op) -> bool:
+            if _keeps_digits(op):
+                return True
+            if op.name == _CAST:  # XLA may drop a cast, and only one to 16 bits can be held to it.
+                return dtypes.bits(op.output.dtype) >= 16 or _is_exact(op)
+            # One correctly rounded operation, which is no part of a fused multiply-add.
+            is_single = op.name in _ADDITIONS or (op.name == "mul" and op.output not in addends)
+            return is_single and unrounded.isdisjoint(op.inputs)
+
+        for op in reversed(ops):
+            if op.name in _ADDITIONS or (_keeps_digits(op) and op.output in addends):
+                addends.update(op.inputs)
+            is_opaque = op.name not in support.KNOWN and op.name not in _SUMS
+            is_centring = op.name == "sub" and op.inputs[1] in statistics
+            if is_opaque or is_centring or _jumps(op):
+                self._values.update(_floats(op.inputs))
+            if not self._values.isdisjoint(op.outputs):
+                if is_reproducible(op):
+                    self._values.update(_floats(op.inputs))
+                else:
+                    self._once.add(op)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._values
+
+    def may_repeat(self, op: Op) -> bool:
+        """Whether `op` may be computed in two places."""
+        return op not in self._once
+
+    def must_round(self, op: Op) -> bool:
+        """Whether `op` makes an observed value that a compiler might keep wider than its type."""
+        return (
+            len(op.outputs) == 1
+            and op.output in self._values
+            and op.output.dtype in (BF16, F16)
+            and not _is_exact(op)
+        )
+
+    def pin(
+        self,
+        graph: Graph,
+        shared: Iterable[Value],
+        may_widen: Callable[[Op], bool] = support.is_fusible_by_xla,
+    ) -> None:
+        """Makes XLA round what the `shared` values are made of, for they are used elsewhere too.
+
+        It may pass a value unrounded to a user that `may_widen`, but keeps a `reduce_precision`.
+        """
+        reached, pins = {value for value in shared if value in self._values}, {}
+        for op in reversed(graph.ops):
+            if reached.isdisjoint(op.outputs) or op.name == "gemm_fusion":
+                continue
+            if _is_exact(op):
+                reached.update(_floats(op.inputs))
+            elif self.must_round(op) and (pin := _pin(op, may_widen)):
+                pins[op] = pin
+                self._values.add(pin.output)
+        graph.ops = [each for op in graph.ops for each in (op, pins.get(op)) if each is not None]
+
+
+def _pin(op: Op, may_widen: Callable[[Op], bool]) -> Op | None:
+    """Puts a rounding between `op` and those of its users that may widen its result."""
+    value = op.output
+    users = list(filter(may_widen, value.users))
+    if all(user.name == "reduce_precision" for user in users):
+        return None
+    pinned = Value.of(value.aval)
+    for user in users:
+        user.inputs = [pinned if operand is value else operand for operand in user.inputs]
+    pinned.users, value.users = users, [user for user in value.users if not may_widen(user)]
+    info = jnp.finfo(value.dtype)
+    params = {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
+    return op.derive(lax.reduce_precision_p, params, [value], pinned)
+
+
+def _twins(ops: Sequence[Op]) -> list[list[Op]]:
+    """Groups of operations that apply one function to equal operands, each group in order."""
+    first: dict[Value, Value] = {}
+    groups: dict[Hashable, list[Op]] = {}
+
+    def identity(value: Value) -> Hashable:
+        if value.scalar is not None:
+            return value.dtype, np.asarray(value.scalar).tobytes()
+        return first.get(value, value)
+
+    for op in ops:
+        if op.name in support.KNOWN:
+            key = op.primitive, op.output.aval, *op.params.items(), *map(identity, op.inputs)
+            group = groups.setdefault(key, [])
+            group.append(op)
+            first[op.output] = group[0].output
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def merge_twins(graph: Graph, observed: Container[Value]) -> bool:
+    """Makes one value of an observed one that the program spells twice. Says if there was any.
+
+    XLA does so too, and `f(x) == max(f(x))` relies on it.
+    """
+    merged = False
+    for first, *others in _twins(graph.ops):
+        if _is_exact(first) or not any(op.output in observed for op in (first, *others)):
+            continue
+        for op in others:
+            graph.replace(op.output, first.output)
+            merged = True
+    if merged:
+        graph.prune()
+    return merged
+
+
+def observe(graph: Graph) -> Observed:
+    """The observed values of `graph`, in which each of them is then made by one operation."""
+    observed = Observed(graph.ops)
+    return Observed(graph.ops) if merge_twins(graph, observed) else observed
