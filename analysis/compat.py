@@ -10,6 +10,8 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 
+from analysis import dtypes
+
 MISSING: list[str] = []
 """The private names that this release of JAX does not have where they were."""
 
@@ -46,6 +48,12 @@ def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array
         return error, result
 
     register_check_rule(primitive, rule)
+
+
+# Before JAX 0.12.1, XLA applies `reduce_precision` to these types as to an f16. Their own format
+# then flushes their subnormal numbers and overflows their top binade. A fused function gives what
+# `jax.jit` gives, so there XLA keeps the operation.
+REDUCED_AS_F16 = (dtypes.E4M3, dtypes.F4) if jax.__version_info__ < (0, 12, 1) else ()
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:

@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from analysis.program.graph import Op, Value, evaluate
 from analysis.rules import products, support
 
-type Replacement = tuple[Callable[..., Any], Sequence[Value]] | None
+type Replacement = tuple[Callable[..., jax.Array], Sequence[Value]] | None
 
 DEPTH = 24
+CAST = "convert_element_type"
+
+
+def is_plain(op: Op) -> bool:
+    """Rules leave alone what is empty, symbolic or spread over devices."""
+    return all(
+        all(isinstance(size, int) and size for size in v.shape)
+        and v.shape == v.aval.shape
+        and not v.aval.mat.varying
+        for v in op.inputs
+    )
 
 
 def made_by(value: Value, *names: str) -> Op | None:
     return value.op if value.op is not None and value.op.name in names else None
+
+
+def history(value: Value, *names: str) -> tuple[Value, list[Op]]:
+    """Follows first operands back through operations of `names`: to where, and those in order."""
+    steps: list[Op] = []
+    while len(steps) < DEPTH and (op := made_by(value, *names)):
+        steps.append(op)
+        value = op.inputs[0]
+    return value, steps[::-1]
+
+
+def replay(steps: Sequence[Op], first: jax.Array, others: Iterable[jax.Array] = ()) -> jax.Array:
+    """Applies the `steps` of a history to another array. `others` are their further operands."""
+    others = iter(others)
+    for op in steps:
+        first = op.primitive.bind(first, *(next(others) for _ in op.inputs[1:]), **op.params)
+    return first
 
 
 def cone(value: Value) -> tuple[list[Op], list[Value]]:
@@ -38,17 +66,21 @@ def cone(value: Value) -> tuple[list[Op], list[Value]]:
     return list(ops), list(leaves)
 
 
-def tabulate(ops: Sequence[Op], given: dict[Value, Any], value: Value) -> np.ndarray:
+def tabulate(ops: Sequence[Op], given: Mapping[Value, np.ndarray], value: Value) -> np.ndarray:
     """Evaluates a small integer computation now."""
     with jax.ensure_compile_time_eval():
         run = jax.jit(lambda *xs: evaluate(ops, dict(zip(given, xs, strict=True)), [value])[0])
         return np.asarray(run(*given.values())).ravel()
 
 
-def is_zero(value: Value) -> bool:
-    while op := made_by(value, "broadcast_in_dim", "convert_element_type"):
-        value = op.inputs[0]
-    return value.scalar is not None and value.scalar == 0
+def is_positive_zero(value: Value) -> bool:
+    number = history(value, "broadcast_in_dim", CAST)[0].scalar
+    return number is not None and number == 0 and not np.signbit(np.real(number))
+
+
+def plus_zero(x: jax.Array) -> jax.Array:
+    """`0 + x`, which is never a negative zero. XLA would drop the addition."""
+    return jnp.where(x == 0, jnp.zeros_like(x), x)
 
 
 def follows_product(value: Value) -> bool:

@@ -12,10 +12,11 @@ from analysis.idioms.matching import (
     Replacement,
     cone,
     made_by,
+    plus_zero,
     tabulate,
 )
 from analysis.program.graph import Graph, Op, Value
-from analysis.rules import elementwise
+from analysis.rules import elementwise, products
 
 _MOST_BINS = 128  # With more, atomic additions collide rarely enough to be quicker.
 
@@ -43,9 +44,10 @@ def histogram(op: Op) -> Replacement:
 def _permutation_sort(value: Value) -> Op | None:
     """The sort of which `value` is the order, as `argsort` gives it."""
     op = made_by(value, "sort")
-    if op and len(value.shape) == 1 and len(op.inputs) == 2 and value is op.outputs[1]:
-        return op if made_by(op.inputs[1], "iota") else None
-    return None
+    if not op or len(value.shape) != 1 or len(op.inputs) != 2 or value is not op.outputs[1]:
+        return None
+    counts = jnp.issubdtype(value.dtype, jnp.integer) and value.size <= jnp.iinfo(value.dtype).max
+    return op if counts and made_by(op.inputs[1], "iota") else None
 
 
 def _invert(order: jax.Array) -> jax.Array:
@@ -83,11 +85,7 @@ class Permutations:
 
     def scatter(self, op: Op) -> Replacement:
         (target, indices, updates), dims = op.inputs, op.params["dimension_numbers"]
-        rows = tuple(range(1, len(target.shape)))
-        if (tuple(dims.update_window_dims), tuple(dims.scatter_dims_to_operand_dims)) != (
-            rows,
-            (0,),
-        ):
+        if dims != lax.ScatterDimensionNumbers(tuple(range(1, len(target.shape))), (0,), (0,)):
             return None
         ops, leaves = cone(indices)
         if len(leaves) != 1 or not self._holds(order := leaves[0]):
@@ -102,10 +100,14 @@ class Permutations:
         if not np.array_equal(tabulate(ops, {order: places}, indices), places // count):
             return None
 
+        # A product cannot show the sign of a zero in its operand.
+        users = op.output.users
+        only_multiplied = not op.output.returned and all(u.name in products.NAMES for u in users)
+
         def gather(updates: jax.Array, inverse: jax.Array) -> jax.Array:
             taken = updates.at[inverse].get(mode="promise_in_bounds", wrap_negative_indices=False)
             if count == 1:
-                return taken
+                return taken if only_multiplied else plus_zero(taken)
             return jnp.sum(taken.reshape(-1, count, *target.shape[1:]), 1, dtype=updates.dtype)
 
         return gather, (updates, self.inverse(op, order))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,20 @@ import numpy as np
 from jax import lax
 
 from analysis import dtypes
-from analysis.dtypes import F32
+from analysis.dtypes import F32, DType
 from analysis.idioms.matching import (
+    CAST,
     Replacement,
     cone,
     follows_product,
+    history,
     made_by,
+    plus_zero,
     tabulate,
 )
+from analysis.idioms.one_hot import one_hot
 from analysis.program.graph import Op, Value
-from analysis.rules.reductions import exp_sum_p, finite_or_zero
+from analysis.rules.reductions import TYPES, exp_sum_p
 
 
 def _is_row_value(value: Value, axes: Sequence[int]) -> bool:
@@ -44,35 +47,65 @@ def _unshifted(value: Value, axes: Sequence[int]) -> tuple[Value, list[Value]]:
     return value, shifts
 
 
+def _bounds_rows(shift: Value, x: Value, axes: Sequence[int], depth: int = 0) -> bool:
+    """Whether `shift` is known to be minus infinity only in rows of `x` that hold nothing else."""
+    source, steps = history(shift, "broadcast_in_dim", "reshape", "stop_gradient", "name")
+    if source.scalar is not None:
+        return bool(np.isfinite(source.scalar))
+    op = source.op
+    if op is None or depth > 3 or any(step.output.size != source.size for step in steps):
+        return False
+    if op.name == "reduce_max":
+        in_place = shift.size == source.size and tuple(op.params["axes"]) == tuple(axes)
+        return in_place and op.inputs[0] is x
+    if op.name == "max":
+        return any(_bounds_rows(operand, x, axes, depth + 1) for operand in op.inputs)
+    if op.name == "select_n" and (test := made_by(op.inputs[0], "is_finite")):
+        return test.inputs[0] is op.inputs[2] and _bounds_rows(op.inputs[1], x, axes, depth + 1)
+    return False
+
+
 def row_sum(op: Op) -> Replacement:
+    """Takes row statistics out of a sum along the row, so that it need not wait for them."""
     axes, term = tuple(op.params["axes"]), op.inputs[0]
-    if (cast := made_by(term, "convert_element_type")) and term.dtype == F32:
+    if (cast := made_by(term, CAST)) and term.dtype == F32:
         term = cast.inputs[0]
     if term.dtype not in (F32, dtypes.BF16, dtypes.F16):
         return None
-    if exp := made_by(term, "exp"):
+    if (exp := made_by(term, "exp")) and exp.params.get("accuracy") is None:
         x, shifts = _unshifted(exp.inputs[0], axes)
         if len(shifts) == 1 and follows_product(x):
-            return functools.partial(_rescaled_exp_sum, axes, op.output.dtype), (x, *shifts)
-    if (mul := made_by(term, "mul")) and all(v.shape == term.shape for v in mul.inputs):
+            is_bound = _bounds_rows(shifts[0], x, axes)
+            rescaled = functools.partial(_rescaled_exp_sum, axes, op.output.dtype, is_bound)
+            return rescaled, (x, *shifts)
+    if (mul := made_by(term, "mul")) and term.dtype == F32 and len(axes) == 1:
         for weight, other in (mul.inputs, mul.inputs[::-1]):
             x, shifts = _unshifted(other, axes)
-            # With weights of 0 and 1 the two sums cancel no more than the subtraction did.
-            is_mask = (c := made_by(weight, "convert_element_type")) and c.inputs[0].dtype == bool
-            if shifts and is_mask and term.dtype == F32 and follows_product(x):
-                return functools.partial(_masked_sum, axes), (weight, x, *shifts)
+            # With more than one term, the two sums could overflow or cancel.
+            fits = shifts and weight.shape == other.shape == term.shape
+            if fits and follows_product(x) and one_hot(weight, axes[0]):
+                return functools.partial(_one_hot_sum, axes), (weight, x, *shifts)
     return None
 
 
-def _rescaled_exp_sum(axes: tuple[int, ...], dtype: Any, x: jax.Array, shift: jax.Array) -> Any:
-    """sum(exp(x - shift)) = sum(exp(x - top)) * exp(top - shift), for any shift."""
-    top = finite_or_zero(jnp.max(x, axes)).astype(F32)
-    scale = jnp.exp(top - jnp.squeeze(shift, axes).astype(F32))
-    return (exp_sum_p.bind(x, axes=axes) * scale).astype(dtype)
+def _rescaled_exp_sum(
+    axes: tuple[int, ...], dtype: DType, is_bound: bool, x: jax.Array, shift: jax.Array
+) -> jax.Array:
+    """sum(exp(x - shift)) = sum(exp(x - top)) * exp(top - shift).
+
+    The factor is the largest term, in the terms' type, so it is zero or not finite when that is.
+    """
+    shift = jnp.squeeze(shift, axes)
+    total = exp_sum_p.bind(x, axes=axes) * jnp.exp(jnp.max(x, axes) - shift).astype(F32)
+    if not is_bound:  # The least term is NaN if both it and the shift are minus infinity.
+        total = jnp.where(jnp.isnan(jnp.min(x, axes) - shift), jnp.full_like(total, np.nan), total)
+    return total.astype(dtype)
 
 
-def _masked_sum(axes: tuple[int, ...], mask: jax.Array, x: jax.Array, *shifts: jax.Array) -> Any:
-    total, count = jnp.sum(mask * x, axes), jnp.sum(mask, axes)
+def _one_hot_sum(
+    axes: tuple[int, ...], weight: jax.Array, x: jax.Array, *shifts: jax.Array
+) -> jax.Array:
+    total, count = jnp.sum(weight * x, axes), jnp.sum(weight, axes)
     return functools.reduce(lambda t, shift: t - count * jnp.squeeze(shift, axes), shifts, total)
 
 
@@ -86,14 +119,18 @@ def _label_axis(
     if len(indexed) == 1:
         return indexed[0] if indices.size * x.shape[indexed[0]] == x.size else None
     joined = made_by(indices, "concatenate")  # x[arange(rows), labels]
-    if joined and tuple(indexed) == (0, 1) and indices.shape == (x.shape[0], 2) and rank == 2:
-        ops, leaves = cone(joined.inputs[0])
-        if not leaves and np.array_equal(tabulate(ops, {}, joined.inputs[0]), range(x.shape[0])):
-            return 1
-    return None
+    if not joined or tuple(indexed) != (0, 1) or rank != 2:
+        return None
+    if [piece.shape for piece in joined.inputs] != [(x.shape[0], 1)] * 2:
+        return None
+    ops, leaves = cone(rows := joined.inputs[0])
+    counts_rows = not leaves and np.array_equal(tabulate(ops, {}, rows), range(x.shape[0]))
+    return 1 if counts_rows and indices.shape == (x.shape[0], 2) else None
 
 
-def _labelled(shape: Sequence[int], axis: int, indices: jax.Array, clip: bool) -> tuple[Any, Any]:
+def _labelled(
+    shape: Sequence[int], axis: int, indices: jax.Array, clip: bool
+) -> tuple[jax.Array, jax.Array]:
     """A mask of each row's labelled element, and whether each label is in range."""
     labels = indices[..., -1].reshape(*shape[:axis], 1, *shape[axis + 1 :])
     if labels.dtype.itemsize < 4:
@@ -105,7 +142,7 @@ def _labelled(shape: Sequence[int], axis: int, indices: jax.Array, clip: bool) -
 
 
 def label_gather(op: Op) -> Replacement:
-    """Picking one element of each row is a sum under a comparison with an iota."""
+    """Picking one element of each row is a maximum under a comparison with an iota."""
     (whole, indices), dims = op.inputs, op.params["dimension_numbers"]
     if set(op.params["slice_sizes"]) != {1} or not dtypes.is_float(whole.dtype):
         return None
@@ -119,7 +156,9 @@ def label_gather(op: Op) -> Replacement:
 
     def pick(indices: jax.Array, x: jax.Array, *shifts: jax.Array) -> jax.Array:
         mask, valid = _labelled(x.shape, axis, indices, clip=not fills)
-        picked = jnp.sum(jnp.where(mask, x, 0), axis, keepdims=True, dtype=F32).astype(x.dtype)
+        wide = x if x.dtype in TYPES else x.astype(F32)
+        # Unlike a sum with zeros, this keeps the sign of a zero.
+        picked = jnp.max(jnp.where(mask, wide, -jnp.inf), axis, keepdims=True).astype(x.dtype)
         picked = functools.reduce(jnp.subtract, shifts, picked)
         return jnp.where(valid, picked, jnp.asarray(fill, x.dtype)).reshape(op.output.shape)
 
@@ -140,7 +179,7 @@ def label_scatter(op: Op) -> Replacement:
 
     def place(indices: jax.Array, updates: jax.Array) -> jax.Array:
         shape, clip = target.shape, op.params["mode"] == lax.GatherScatterMode.CLIP
-        row = updates.reshape(*shape[:axis], 1, *shape[axis + 1 :])
+        row = plus_zero(updates).reshape(*shape[:axis], 1, *shape[axis + 1 :])
         return jnp.where(_labelled(shape, axis, indices, clip)[0], row, jnp.zeros_like(row))
 
     return place, (indices, updates)

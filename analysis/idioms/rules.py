@@ -17,7 +17,8 @@ from analysis.idioms.matching import (
     DEPTH,
     Replacement,
     follows_product,
-    is_zero,
+    is_plain,
+    is_positive_zero,
 )
 from analysis.program.graph import Graph, Op, Value
 from analysis.rules import products, support
@@ -71,16 +72,6 @@ _RULES = {
 }
 
 
-def _is_plain(op: Op) -> bool:
-    """Rules leave alone what is empty, symbolic or spread over devices."""
-    return all(
-        all(isinstance(size, int) and size for size in v.shape)
-        and v.shape == v.aval.shape
-        and not v.aval.mat.varying
-        for v in op.inputs
-    )
-
-
 def restate(graph: Graph) -> None:
     """Applies every rule to `graph`."""
     ops, graph.ops = graph.ops, []
@@ -89,7 +80,7 @@ def restate(graph: Graph) -> None:
         graph.ops.append(op)
         if op.name not in (*_RULES, "sort", "scatter-add") or op.dead:
             continue
-        if not _is_plain(op):
+        if not is_plain(op):
             continue
         found: Replacement = None
         if op.name == "sort":
@@ -97,7 +88,7 @@ def restate(graph: Graph) -> None:
                 graph.replace(op.outputs[1], inverse)
         elif op.name in _RULES:
             found = _RULES[op.name](op)
-        elif is_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
+        elif is_positive_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
             found = rows.label_scatter(op) or permutations.scatter(op)
         else:
             found = routing.histogram(op)

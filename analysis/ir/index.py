@@ -221,25 +221,29 @@ def total(parts: Iterable[Index], offset: int = 0) -> Index:
 
 
 def _joined(index: Index) -> Index:
-    strides = dict(index.terms)
-    for atom, stride in index.terms:
-        if not isinstance(atom, Mod) or len(strides) == 1:
-            continue
-        number, size = atom.numerator, atom.divisor
-        above = number // size
-        if above.terms and all(strides.get(a) == s * stride * size for a, s in above.terms):
-            return total((index, number * stride, _add((Index.of(atom), above * size)) * -stride))
-        for other, other_stride in index.terms:
-            if (
-                isinstance(other, Mod)
-                and other_stride == stride * size
-                and other.numerator is above
-            ):
-                digits = _add((Index.of(atom), Index.of(other) * size))
-                joined = number % (size * other.divisor)
-                if joined is not digits:
-                    return total((index, joined * stride, digits * -stride))
+    """`index` with a remainder and the digit above it, if it has both, as one number again."""
+    for atom, stride in index.terms if len(index.terms) > 1 else ():
+        if isinstance(atom, Mod) and (found := _with_next_digit(index, atom, stride)):
+            digits, number = found
+            return total((index, digits * -stride, number * stride))
     return index
+
+
+def _with_next_digit(index: Index, low: Mod, stride: int) -> tuple[Index, Index] | None:
+    """`low` and the digit above it in `index`, as a sum of the two and as one number."""
+    number, base = low.numerator, low.divisor
+    above, strides = number // base, dict(index.terms)
+    # x % 4 + 4 * (x // 4) is x.
+    if above.terms and all(strides.get(atom) == s * stride * base for atom, s in above.terms):
+        return _add((Index.of(low), above * base)), number
+    # x % 4 + 4 * (x // 4 % 3) is x % 12.
+    for high, high_stride in index.terms:
+        if isinstance(high, Mod) and high.numerator is above and high_stride == stride * base:
+            digits = _add((Index.of(low), Index.of(high) * base))
+            joined = number % (base * high.divisor)
+            if joined is not digits:  # The remainder may simplify to these very digits.
+                return digits, joined
+    return None
 
 
 def _separate(index: Index, divisor: int) -> tuple[Index, Index]:

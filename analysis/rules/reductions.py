@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +34,7 @@ def _exp_sum(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
     return jnp.sum(jnp.exp(x - finite_or_zero(jnp.max(x, axes, keepdims=True))), axes)
 
 
-def _exp_sum_type(x: Any, *, axes: tuple[int, ...]) -> Any:
+def _exp_sum_type(x: jax.core.ShapedArray, *, axes: tuple[int, ...]) -> jax.core.ShapedArray:
     (reduced,) = jax.make_jaxpr(lambda x: jax.lax.reduce_max(x, axes))(x).out_avals
     return reduced.update(dtype=F32)
 

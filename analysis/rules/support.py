@@ -7,7 +7,7 @@ import weakref
 
 from jax import lax
 
-from analysis import dtypes
+from analysis import compat, dtypes
 from analysis.compat import mesh_axes
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
@@ -63,6 +63,8 @@ def _find_obstacle(op: Op) -> Refusal | None:
         return Refusal("it asks for a particular accuracy or result type")
     if op.name == "bitcast_convert_type" and op.inputs[0].shape != op.output.shape:
         return Refusal("it changes the width of elements", "unpack with shifts and masks")
+    if op.name == "reduce_precision" and op.output.dtype in compat.REDUCED_AS_F16:
+        return Refusal(f"this release of XLA has a meaning of its own for it on {op.output}")
     if op.name in reductions.KINDS and op.inputs[0].dtype not in reductions.TYPES:
         return Refusal(f"kernels do not reduce {op.inputs[0].dtype} values")
     mesh = op.output.aval.sharding.mesh
