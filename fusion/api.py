@@ -15,14 +15,24 @@ from fusion.staging import calls
 
 @overload
 def fuse[F: Callable[..., Any]](
-    fn: F, *, backend: str = ..., interpret: bool = ..., strict: bool = ...
+    fn: F,
+    *,
+    backend: str = ...,
+    interpret: bool = ...,
+    strict: bool = ...,
+    measure: bool | None = ...,
 ) -> F: ...
 @overload
 def fuse[F: Callable[..., Any]](
-    *, backend: str = ..., interpret: bool = ..., strict: bool = ...
+    *, backend: str = ..., interpret: bool = ..., strict: bool = ..., measure: bool | None = ...
 ) -> Callable[[F], F]: ...
 def fuse(
-    fn: Any = None, *, backend: str = "auto", interpret: bool = False, strict: bool = False
+    fn: Any = None,
+    *,
+    backend: str = "auto",
+    interpret: bool = False,
+    strict: bool = False,
+    measure: bool | None = None,
 ) -> Any:
     """Returns `fn` with each matrix product, and the work around it, run as one GPU kernel.
 
@@ -33,10 +43,15 @@ def fuse(
             device without kernels. "mosaic" or "triton" takes every product that it legally can.
         interpret: run the emitted kernels on the CPU.
         strict: raise `NotFusedError` if a product is left to XLA.
+        measure: whether "auto" times its choices while it compiles, and keeps the times in the
+            tuning cache. By default it does where the target GPU is present, unless
+            `FUSION_MEASURE=0`. True with `interpret` times interpreted kernels, to try this out.
     """
-    options = Options(backend, interpret, strict)
+    options = Options(backend, interpret, strict, measure)
     if fn is None:
-        return functools.partial(fuse, backend=backend, interpret=interpret, strict=strict)
+        return functools.partial(
+            fuse, backend=backend, interpret=interpret, strict=strict, measure=measure
+        )
     if not callable(fn):
         raise TypeError(f"fuse takes a function, but got {fn!r}.")
 

@@ -4,16 +4,18 @@ import ctypes
 import functools
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import mlir
 
 from analysis.compat import checkify_jaxpr, private, register_check_rule
 
 _linearize_jaxpr = private("jax._src.interpreters.ad", "linearize_jaxpr")
 _linearizations = private("jax._src.interpreters.ad", "primitive_linearizations")
+_distributed = private("jax._src.distributed", "global_state")
 
 
 def canonicalize_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
@@ -123,3 +125,39 @@ def forget_dropped_records() -> None:
     for path in {line.split(maxsplit=5)[-1] for line in loaded if "/libcupti." in line}:
         count = ctypes.c_size_t()
         ctypes.CDLL(path).cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(count))
+
+
+class Coordinator(Protocol):
+    def key_value_set(self, key: str, value: str) -> None: ...
+    def key_value_try_get(self, key: str) -> str: ...
+
+
+def coordinator() -> Coordinator | None:
+    """The store that the processes of a `jax.distributed` job share. Its client is private."""
+    return _distributed.client if _distributed.num_processes > 1 else None
+
+
+def card_identity(device: jax.Device) -> str:
+    """A name for a GPU that every process gives it. JAX's numbers follow `CUDA_VISIBLE_DEVICES`."""
+    if device.platform != "gpu":
+        return device.platform
+    uuid = ctypes.create_string_buffer(16)
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid_v2(uuid, device.local_hardware_id)
+    return uuid.raw.hex()
+
+
+def donated_positions(ctx: mlir.LoweringRuleContext, args: Sequence[mlir.ir.Value]) -> list[int]:
+    """Which of `args` have the type of an argument that the module being lowered takes over.
+
+    A lowering rule is told nothing of donation, and the calls that lead to it are not yet emitted.
+    """
+    functions = ctx.module_context.module.body.operations
+    main = next((f for f in functions if f.attributes["sym_name"].value == "main"), None)
+    if main is None or "arg_attrs" not in main.attributes:
+        return []
+    types = {
+        kind
+        for kind, marks in zip(main.type.inputs, main.attributes["arg_attrs"], strict=True)
+        if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
+    }
+    return [i for i, arg in enumerate(args) if getattr(arg, "type", None) in types]

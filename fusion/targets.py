@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 
 from analysis.reasons import Refusal
 from analysis.rules.support import AUTOMATIC_MESH as AUTOMATIC_MESH
+from fusion.options import Options
 from pallas_kernels import device as devices
 from pallas_kernels.device import Device
 
@@ -51,6 +52,16 @@ def of_module(context: mlir.ModuleContext) -> Device:
     """The GPU to plan a module for: its own, or else this process's, or else an H100."""
     gpu = compiled_for(context)
     return devices.describe(gpu) if gpu else present() or devices.H100
+
+
+def timer(device: Device, options: Options) -> jax.Device | None:
+    """The local device on which to time trials that are planned for `device`, if there is one."""
+    if options.interpret:
+        return jax.local_devices(backend="cpu")[0] if options.measure else None
+    if present() != device:
+        return None
+    default = jax.config.jax_default_device
+    return default if default in jax.local_devices() else jax.local_devices()[0]
 
 
 def named(device: Device | jax.Device | str) -> Device:

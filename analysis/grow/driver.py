@@ -21,7 +21,16 @@ from analysis.rules import products, reductions, support
 gemm_fusion_p = Primitive("gemm_fusion")
 gemm_fusion_p.multiple_results = True
 
-type Grow = Callable[[frozenset[str]], Growth]
+
+class Grow:
+    """Grows the named parts of the fusion at a site, each choice of parts once."""
+
+    def __init__(self, site: Site, signature: Hashable) -> None:
+        self.site, self.signature = site, signature
+        self._grown = functools.cache(functools.partial(grow, site))
+
+    def __call__(self, parts: frozenset[str]) -> Growth:
+        return self._grown(parts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,9 +79,11 @@ def _stops(site: Site, growth: Growth) -> tuple[tuple[Op, Refusal], ...]:
     )
 
 
-def _decide[T](site: Site, choose: Callable[[Grow], tuple[Growth, T]]) -> Decision[T] | Refusal:
+def _decide[T](
+    site: Site, key: Hashable, choose: Callable[[Grow], tuple[Growth, T]]
+) -> Decision[T] | Refusal:
     try:
-        growth, choice = choose(functools.cache(functools.partial(grow, site)))
+        growth, choice = choose(Grow(site, key))
     except Refusal as refusal:
         return refusal.with_traceback(None)
     return Decision(
@@ -110,7 +121,7 @@ def fuse_products[T](
             continue
         site = Site(ops, position, observed, op in alone)
         if (key := site.signature) not in decisions:
-            decisions[key] = _decide(site, choose)
+            decisions[key] = _decide(site, key, choose)
         if isinstance(decision := decisions[key], Refusal):
             if len(site.products) > 1:
                 alone.update(site.products)

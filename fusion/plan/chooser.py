@@ -5,48 +5,49 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import jax
 
 from analysis.dtypes import BF16, F16
 from analysis.grow.driver import Grow
 from analysis.grow.growth import PARTS, Growth
+from analysis.program.graph import Graph
 from analysis.reasons import Refusal
 from fusion.options import Options
-from fusion.plan import baseline, tuning_cache
+from fusion.plan import baseline, candidates, consensus, tuning_cache
+from fusion.plan.candidates import Candidate as Candidate
+from fusion.plan.referee import Referee, Verdict
+from fusion.plan.tuning_cache import Entry
+from fusion.trials.excerpt import Alternative
+from fusion.trials.runner import XLA
 from pallas_kernels import backends
 from pallas_kernels.config import Config
 from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 from pallas_kernels.triton import launch
 
-# A kernel must be expected to take at most this share of XLA's time. The model is most exact for
-# long kernels. It was fitted on 16-bit operands on one kind of GPU, and is trusted less elsewhere.
-_LONG_MARGIN, _MARGIN, _OTHER_TYPES_MARGIN, _UNMEASURED_MARGIN = 0.92, 0.82, 0.8, 0.6
+# Unmeasured, a kernel must be expected to take at most this share of XLA's time. The model is most
+# exact for long kernels, and for 16-bit operands on the kind of GPU that it was fitted on.
+_LONG_MARGIN, _MARGIN, _OTHER_TYPES_MARGIN, _OTHER_GPUS_MARGIN = 0.92, 0.82, 0.8, 0.6
+# How far out the model may be. What it puts within this factor of the best is worth a trial.
+_DOUBT = 1.2
 # To keep an array of this many bytes out of memory, a kernel need only be expected to beat XLA.
 _HUGE = 512 << 20
-_REFINED = 6
-
-
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """One way to run a product. With no `config`, XLA runs it.
-
-    Attributes:
-        seconds: the expected time, with that of XLA's kernels for the parts not absorbed.
-        key: names the product and all that could be absorbed, the same for each of its candidates.
-    """
-
-    growth: Growth
-    config: Config | None
-    seconds: float
-    key: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """A chosen kernel. `note` says why it is not on the back end that was asked for."""
+    """A chosen kernel.
+
+    Attributes:
+        seconds, xla_seconds: what the cost model expects of it, and of XLA alone.
+        note: why it is not on the back end that was asked for.
+        measured: the times of its trial, which include its neighbours: its own, and XLA's if that
+            had a chance. Without them, `unmeasured` says why the cost model decided.
+    """
 
     config: Config
     device: Device
@@ -54,6 +55,8 @@ class Choice:
     seconds: float
     xla_seconds: float
     note: str = ""
+    measured: tuple[float, float | None] | None = None
+    unmeasured: str = ""
 
 
 type Pick = Callable[[list[Candidate]], Candidate]
@@ -93,42 +96,10 @@ def _usable(growth: Growth, options: Options, device: Device) -> tuple[list[str]
     return usable, refusals[0].why if refusals else ""
 
 
-def _forced(growth: Growth, usable: list[str], device: Device) -> list[Candidate]:
-    """All of the fusion, on the first back end that can take it."""
-    for backend in usable:
-        found = backends.estimates(backend, growth.fusion, device)
-        # Padded copies are left to "auto": here a kernel reads the program's own arrays.
-        kept = [(c, t) for c, t in found if t < float("inf") and not getattr(c, "repack", False)]
-        if kept:
-            return [Candidate(growth, config, time, growth.fusion.digest) for config, time in kept]
-    return []
-
-
-def _automatic(grow: Grow, usable: list[str], device: Device, limit: float) -> list[Candidate]:
-    """Each back end on each choice of parts that could be fast enough."""
-    whole = grow(PARTS)
-    passes = baseline.pass_seconds(whole, device)
-    candidates = []
-    for count in range(len(passes) + 1):
-        for left in itertools.combinations(passes, count):
-            absorbed = PARTS - set(left)
-            growth = grow(absorbed)
-            outside = functools.partial(baseline.left_seconds, passes, absorbed)
-            if _PICK.get() is None and outside() + _floor(growth, device) > limit:
-                continue
-            for backend in usable:
-                for config, seconds in backends.estimates(backend, growth.fusion, device):
-                    if seconds < float("inf"):
-                        total = seconds + outside(config.split_k)
-                        candidates.append(Candidate(growth, config, total, whole.fusion.digest))
-                        limit = min(limit, total)
-    return candidates
-
-
 def _limit(growth: Growth, xla: float, device: Device) -> float:
     """The expected time under which a kernel is taken."""
     if not device.measured:
-        return xla * _UNMEASURED_MARGIN - timing.LAUNCH
+        return xla * _OTHER_GPUS_MARGIN - timing.LAUNCH
     if any(array.dtype in (BF16, F16) for array in growth.operands):
         # For the shortest kernels, even a wrong guess costs less than a launch.
         short = min(xla * _MARGIN + 0.7 * timing.LAUNCH, xla)
@@ -136,80 +107,152 @@ def _limit(growth: Growth, xla: float, device: Device) -> float:
     return xla * _OTHER_TYPES_MARGIN - timing.LAUNCH
 
 
-def _floor(growth: Growth, device: Device) -> float:
-    """What no kernel can beat."""
-    fusion = growth.fusion
-    compute = fusion.flops * min(fusion.operand_type.itemsize, 2) / 2 / device.flops
-    return timing.LAUNCH + max(compute, timing.least_bytes(fusion) / device.bandwidth)
-
-
-def _refine(candidates: list[Candidate], device: Device) -> list[Candidate]:
-    """Sorts the candidates, checking the leaders until one of them stays in the lead."""
-    waiting = sorted(candidates, key=lambda c: c.seconds, reverse=True)
-    checked: list[Candidate] = []
-    hopeless: list[Candidate] = []  # These use up no checks, or they could hide a good one.
-    while waiting:
-        best = min((c.seconds for c in checked), default=float("inf"))
-        if best <= waiting[-1].seconds * 1.001 or len(checked) == _REFINED:
-            break
-        candidate = waiting.pop()
-        with contextlib.suppress(Refusal):
-            exact = _checked(candidate, device)
-            (checked if exact.seconds < float("inf") else hopeless).append(exact)
-    return sorted(checked, key=lambda c: c.seconds) + waiting[::-1] + hopeless
-
-
-def _checked(candidate: Candidate, device: Device) -> Candidate:
-    assert candidate.config is not None
-    extra = backends.correction(candidate.growth.fusion, candidate.config, device)
-    return dataclasses.replace(candidate, seconds=candidate.seconds + extra)
-
-
-def _sparing_memory(candidates: list[Candidate], whole: Growth, xla: float) -> list[Candidate]:
-    """Puts first the best kernel that stores no huge array, if it is faster than XLA."""
+def _sparing_memory(ranked: list[Candidate], whole: Growth, xla: float) -> list[Candidate]:
+    """The kernels that store no huge array, if the best of them is expected to beat XLA."""
     arrays = dict(zip(("lhs", "rhs", "epilogue"), (*whole.operands, whole.product), strict=True))
     huge = {part for part in baseline.passes(whole) if arrays[part].nbytes >= _HUGE}
-    sparing = [c for c in candidates if c.config and huge <= c.growth.parts]
-    if not huge or not sparing:
-        return candidates
-    return sorted(candidates, key=lambda c: c is not sparing[0] or c.seconds >= xla)
+    sparing = [c for c in ranked if c.config and huge <= c.growth.parts]
+    return sparing if huge and sparing and sparing[0].seconds < xla else []
 
 
-def choose(grow: Grow, options: Options, device: Device) -> tuple[Growth, Choice]:
-    """The kernel for a product. Raises `Refusal` to leave the product to XLA."""
-    whole = grow(PARTS)
-    if _PICK.get() is None and (
-        tuned := tuning_cache.lookup(whole.fusion.digest, device, options.interpret)
-    ):
-        with choose_with(tuned.pick):
-            return choose(grow, options, device)
-    usable, note = _usable(whole, options, device)
-    xla = baseline.seconds(whole, device)
-    if options.backend == "auto":
+def _spell(seconds: float | None) -> str:
+    return f"{(seconds or 0) * 1e6:.1f} µs"
+
+
+class Chooser:
+    """Chooses for the products of one jaxpr, which may be planned several times as trials end."""
+
+    def __init__(self, options: Options, device: Device, referee: Referee) -> None:
+        self._options, self._device, self._referee = options, device, referee
+        self._rankings: dict[Hashable, list[Candidate]] = {}
+
+    def choose(self, graph: Graph, grow: Grow) -> tuple[Growth, Choice]:
+        """The kernel for a product of `graph`. Raises `Refusal` to leave the product to XLA."""
+        whole = grow(PARTS)
+        usable, note = _usable(whole, self._options, self._device)
+        pick = _PICK.get() or self._tuned(whole.fusion.digest)
+        if grow.signature not in self._rankings:
+            self._rankings[grow.signature] = self._rank(grow, usable, offer_all=pick is not None)
+        ranked = self._rankings[grow.signature]
+        if pick:
+            verdict = Verdict(unmeasured="fusion.autotune chose")
+        else:
+            verdict = self._judge(graph, grow, ranked)
+        if verdict.winner == XLA:
+            raise _outrun(verdict)
+        chosen = next((c for c in ranked if c.label == verdict.winner), None)
+        measured = None
+        if chosen:
+            measured = verdict.seconds[chosen.label] or 0.0, verdict.seconds.get(XLA)
+        else:
+            chosen = self._first_possible(ranked, pick, verdict)
+        assert chosen.config is not None
+        if self._options.backend in ("auto", chosen.config.backend):
+            note = ""
+        else:
+            note = note or "its arrays or its tiles are too large for a Mosaic kernel"
+        times = chosen.seconds, baseline.seconds(whole, self._device)
+        return chosen.growth, Choice(
+            chosen.config, self._device, self._options, *times, note, measured, verdict.unmeasured
+        )
+
+    def _tuned(self, key: str) -> Pick | None:
+        """What `autotune` stored for a product."""
+        entry = tuning_cache.lookup(key, self._device, self._options.interpret)
+        gpu = tuning_cache.gpu_name(self._device, self._options.interpret)
+        agreed = consensus.settle(f"entry/{gpu}/{key}", entry and dataclasses.asdict(entry))
+        return Entry(**agreed).pick if agreed else None
+
+    def _rank(self, grow: Grow, usable: Sequence[str], offer_all: bool) -> list[Candidate]:
+        """The candidates, led by the one to take if nothing is measured."""
+        whole, device = grow(PARTS), self._device
+        if self._options.backend != "auto":
+            return candidates.forced(whole, usable, device)
+        xla = baseline.seconds(whole, device)
         limit = _limit(whole, xla, device)
-        candidates = _refine(_automatic(grow, usable, device, limit), device)
-        place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, candidates))
-        candidates.insert(place, Candidate(whole, None, xla, whole.fusion.digest))
-        if device.measured:
-            candidates = _sparing_memory(candidates, whole, xla)
-    else:
-        candidates = _refine(_forced(whole, usable, device), device)
-    pick = _PICK.get()
-    while candidates:
-        chosen = pick(candidates) if pick else candidates[0]
-        if chosen.config is None:
-            best = min((c.seconds for c in candidates if c.config), default=_floor(whole, device))
-            raise Refusal(
-                f"XLA is expected to be about as fast ({xla * 1e6:.1f} µs) "
-                f"as a kernel ({best * 1e6:.1f} µs)",
-                'measure it with fusion.autotune, or pass backend="mosaic" or "triton"',
-            )
-        with contextlib.suppress(Refusal):
-            backends.correction(chosen.growth.fusion, chosen.config, device)
-            if options.backend not in ("auto", chosen.config.backend):
-                note = note or "its arrays or its tiles are too large for a Mosaic kernel"
-            else:
-                note = ""
-            return chosen.growth, Choice(chosen.config, device, options, chosen.seconds, xla, note)
-        candidates = [candidate for candidate in candidates if candidate is not chosen]
-    raise Refusal("no tile of it fits in a core's registers and shared memory")
+        if offer_all:
+            bounds = math.inf, math.inf
+        else:
+            bounds = (limit, 1.0) if self._referee.is_idle else (_DOUBT * xla, _DOUBT)
+        ranked = candidates.automatic(grow, usable, device, lambda growth: 0.0, *bounds)
+        place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, ranked))
+        ranked.insert(place, Candidate(whole, None, xla, whole.fusion.digest))
+        sparing = _sparing_memory(ranked, whole, xla) if device.measured else []
+        return sorted(ranked, key=lambda c: not sparing or c is not sparing[0])
+
+    def _judge(self, graph: Graph, grow: Grow, ranked: list[Candidate]) -> Verdict:
+        if self._referee.is_idle:
+            return self._referee.idle
+        whole, site = grow(PARTS), grow.site
+        xla = next(c for c in ranked if c.config is None)
+        kernels = _sparing_memory(ranked, whole, xla.seconds) or [c for c in ranked if c.config]
+        # With nothing to absorb, a kernel seldom beats cuBLAS by surprise.
+        has_chance = (
+            kernels and baseline.passes(whole) and kernels[0].seconds < _DOUBT * xla.seconds
+        )
+        if ranked[0] is xla and not has_chance:
+            return Verdict(unmeasured="no kernel is expected to come close")
+        return self._referee.judge(
+            graph,
+            [site.ops[i] for i in whole.absorbed],
+            self._alternatives(grow, kernels),
+            key=xla.key,
+            what=xla.product,
+            seconds=kernels[0].seconds,
+            xla_seconds=xla.seconds,
+        )
+
+    def _alternatives(self, grow: Grow, kernels: list[Candidate]) -> Iterator[Alternative]:
+        for candidate in candidates.shortlist(kernels):
+            if candidate.seconds > _DOUBT**2 * kernels[0].seconds:
+                continue
+            exact = candidates.verified(candidate, self._device)
+            if exact and exact.seconds < math.inf:
+                yield self._alternative(grow, candidate)
+
+    def _alternative(self, grow: Grow, candidate: Candidate) -> Alternative:
+        growth, config, site = candidate.growth, candidate.config, grow.site
+        name = candidates.kernel_name(growth.fusion, (site.ops[i] for i in growth.absorbed))
+
+        def call(*arrays: jax.Array) -> Sequence[jax.Array]:
+            assert config is not None
+            interpret = self._options.interpret
+            return backends.build(growth.fusion, config, self._device, name, interpret)(*arrays)
+
+        inputs, outputs = ([site.values[i] for i in x] for x in (growth.inputs, growth.outputs))
+        return Alternative(candidate.label, inputs, outputs, call)
+
+    def _first_possible(
+        self, ranked: list[Candidate], pick: Pick | None, verdict: Verdict
+    ) -> Candidate:
+        """The choice of `pick`, or else of the cost model, among the kernels that can exist."""
+        while ranked:
+            chosen = pick(ranked) if pick else ranked[0]
+            if chosen.config is None:
+                least = candidates.floor(chosen.growth, self._device)
+                best = min((c.seconds for c in ranked if c.config), default=least)
+                raise _not_worth_it(chosen.seconds, best, verdict.unmeasured)
+            if candidates.verified(chosen, self._device):
+                return chosen
+            ranked = [candidate for candidate in ranked if candidate is not chosen]
+        raise Refusal("no tile of it fits in a core's registers and shared memory")
+
+
+_FORCE = 'pass backend="mosaic" or "triton"'
+
+
+def _outrun(verdict: Verdict) -> Refusal:
+    if (kernel := verdict.fastest_kernel) is None:
+        return Refusal("each of its kernels failed in its trial", "please report this")
+    xla, best = _spell(verdict.seconds[XLA]), _spell(verdict.seconds[kernel])
+    return Refusal(
+        f"with its neighbours, it measured {xla} under XLA and {best} as a kernel", _FORCE
+    )
+
+
+def _not_worth_it(xla: float, kernel: float, unmeasured: str) -> Refusal:
+    pace = "faster" if xla * _DOUBT < kernel else "about as fast"
+    link = "than" if pace == "faster" else "as"
+    why = f"XLA is expected to be {pace} ({_spell(xla)}) {link} a kernel ({_spell(kernel)})"
+    aside = f"; not measured, as {unmeasured}" if unmeasured else ""
+    return Refusal(why + aside, f"measure it with fusion.autotune, or {_FORCE}")

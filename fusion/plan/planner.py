@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 from jax.extend import core
@@ -17,8 +17,9 @@ from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import chooser, scans
-from fusion.plan.chooser import Choice
+from fusion.plan import scans
+from fusion.plan.chooser import Choice, Chooser
+from fusion.plan.referee import Referee
 from fusion.targets import Target
 
 
@@ -53,7 +54,16 @@ def make_plan(
     options: Options,
     target: Target,
     decisions: dict[Hashable, Any] | None = None,
+    donated: Collection[int] = (),
 ) -> Plan:
+    """Plans a jaxpr, timing its choices if `options` and the GPU allow.
+
+    Args:
+        decisions: remembers the choices from one jaxpr of a program to the next.
+        donated: the positions of the arguments whose buffers the results may take.
+    """
+    known = {} if decisions is None else decisions
+
     def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
         if eqn.primitive.name == REGION:  # One with other options keeps them.
             return eqn.params["call_jaxpr"] if eqn.params["options"] == options else None
@@ -63,13 +73,26 @@ def make_plan(
         graph = Graph(jaxpr, inline)
         return Plan(graph, [], leave_products(graph, refusal))
 
-    def planned() -> Plan:
+    def draft(referee: Referee, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
         graph = Graph(jaxpr, inline)
         scans.read_in_place(graph, inline)
         idioms.restate(graph)
-        choose = functools.partial(chooser.choose, options=options, device=target.device)
+        choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
-        return Plan(graph, *fuse_products(graph, guarded, {} if decisions is None else decisions))
+        return Plan(graph, *fuse_products(graph, guarded, decided))
+
+    def planned() -> Plan:
+        referee = Referee(options, target.device, donated)
+        chooser = Chooser(options, target.device, referee)
+        # A draft guesses where it has no times yet. What a trial then changes can leave a later
+        # product with other work to absorb, and so with a new question.
+        while True:
+            decided = dict(known)
+            plan = draft(referee, chooser, decided)
+            if not referee.has_questions:
+                known.update(decided)
+                return plan
+            referee.measure()
 
     if refusal := failures.unsupported_jax(options) or target.refusal:
         return left_to_xla(refusal)

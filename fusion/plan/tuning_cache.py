@@ -1,4 +1,4 @@
-"""What `autotune` measured, in one JSON file that the planner reads.
+"""What was measured, in one JSON file that the planner reads: `autotune`'s entries, and trials.
 
 An entry is only ever compared with the planner's own candidates, so whatever the file holds, it can
 do no more than choose among kernels that are already legal.
@@ -14,19 +14,18 @@ import os
 import pathlib
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import filelock
 
-from analysis import dtypes
 from analysis.reasons import Refusal
+from fusion.plan.candidates import Candidate
 from pallas_kernels.device import Device
-
-if TYPE_CHECKING:
-    from fusion.plan.chooser import Candidate
 
 FORMAT = 1
 FOLDER_VARIABLE = "FUSION_CACHE_DIR"
+INTERPRETER = "interpreter"
 _LOCK_SECONDS = 10
 _PACKAGES = ("jax-gemm-fusion", "jax", "jaxlib", "triton")
 _KEY = {"fusion": str, "gpu": str, "versions": dict}
@@ -38,8 +37,13 @@ _VALUE = {
     "seconds": int | float,
     "xla_seconds": int | float,
 }
+_TRIAL = {"product": str, "seconds": dict}
+# The lists of the file, and the fields of their records. A file need not have trials.
+_LISTS = {"entries": _VALUE, "trials": _TRIAL}
 
-type _Records = dict[str, dict[str, Any]]
+type Times = Mapping[str, float | None]
+type _Record = dict[str, Any]
+type _Records = dict[tuple[str, str], _Record]  # By list, and by identity.
 
 
 class TuningCacheWarning(RuntimeWarning):
@@ -66,7 +70,7 @@ class Entry:
 
     @staticmethod
     def of(candidate: Candidate, seconds: float, xla_seconds: float) -> Entry:
-        product, config = label(candidate), candidate.config
+        product, config = candidate.product, candidate.config
         if config is None:
             return Entry(product, "xla", [], {}, seconds, xla_seconds)
         parts, fields = sorted(candidate.growth.parts), dataclasses.asdict(config)
@@ -98,10 +102,7 @@ class Entry:
 
 
 def label(candidate: Candidate) -> str:
-    """Names a product for people, as in `bf16 m=16 n=4096 k=4096`."""
-    gemm = candidate.growth.fusion
-    batch = f" b={gemm.b}" * (gemm.b > 1)
-    return f"{dtypes.NAMES[gemm.operand_type]}{batch} m={gemm.m} n={gemm.n} k={gemm.k}"
+    return candidate.product
 
 
 # What could not be written still applies until the process ends.
@@ -130,25 +131,56 @@ def versions() -> dict[str, str | None]:
     return found
 
 
+def gpu_name(device: Device, interpret: bool) -> str:
+    # The interpreter's times say nothing about the GPU that it stands for.
+    return INTERPRETER if interpret else f"{device.name}, {device.cores} cores"
+
+
 def lookup(fusion: str, device: Device, interpret: bool) -> Entry | None:
     """The entry for the product whose candidates have the key `fusion`."""
+    record = _find("entries", fusion, gpu_name(device, interpret))
+    return Entry(**{name: record[name] for name in _VALUE}) if record else None
+
+
+def store(fusion: str, device: Device, interpret: bool, entry: Entry) -> None:
+    """Adds or replaces an entry, beside those that other processes have added."""
+    record = _key(fusion, gpu_name(device, interpret)) | dataclasses.asdict(entry)
+    _add("entries", record, replace=True)
+
+
+def has_trials(gpu: str) -> bool:
+    return any(kind == "trials" and r["gpu"] == gpu for (kind, _), r in _everything().items())
+
+
+def lookup_trial(key: str, gpu: str) -> Times | None:
+    record = _find("trials", key, gpu)
+    return record["seconds"] if record else None
+
+
+def store_trial(key: str, gpu: str, product: str, seconds: Times) -> Times:
+    """Adds a trial and returns its times: those of another process, if that one was first."""
+    rounded = {label: time and float(f"{time:.4g}") for label, time in seconds.items()}
+    record = _key(key, gpu) | {"product": product, "seconds": rounded}
+    return _add("trials", record, replace=False)["seconds"]
+
+
+def _everything() -> _Records:
     file = path()
     try:
         records = _read(file)
     except (OSError, ValueError) as error:
         _warn(file, f"cannot be read ({error}), so it is ignored")
         records = {}
-    unsaved = _unsaved.get(file, {})
-    if not records and not unsaved:
-        return None
-    key = _identity(_key(fusion, device, interpret))
-    record = unsaved.get(key) or records.get(key)
-    return Entry(**{name: record[name] for name in _VALUE}) if record else None
+    return records | _unsaved[file] if file in _unsaved else records
 
 
-def store(fusion: str, device: Device, interpret: bool, entry: Entry) -> None:
-    """Adds an entry, beside those that other processes have added."""
-    file, record = path(), _key(fusion, device, interpret) | dataclasses.asdict(entry)
+def _find(kind: str, key: str, gpu: str) -> _Record | None:
+    records = _everything()
+    return records.get((kind, _identity(_key(key, gpu)))) if records else None
+
+
+def _add(kind: str, record: _Record, replace: bool) -> _Record:
+    file, place = path(), (kind, _identity(record))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         # Renaming would replace a read-only file, and root may write anywhere.
@@ -156,20 +188,22 @@ def store(fusion: str, device: Device, interpret: bool, entry: Entry) -> None:
             if not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
                 raise PermissionError(f"{target} is read-only")
         with filelock.FileLock(f"{file}.lock", timeout=_LOCK_SECONDS):
-            _write(file, _read(file) | {_identity(record): record})
-        _unsaved.get(file, {}).pop(_identity(record), None)
+            records = _read(file)
+            if place in records and not replace:
+                return records[place]
+            _write(file, records | {place: record})
+        _unsaved.get(file, {}).pop(place, None)
     except (OSError, ValueError) as error:
         _warn(file, f"cannot be updated ({error}), so new results last only for this process")
-        _unsaved.setdefault(file, {})[_identity(record)] = record
+        _unsaved.setdefault(file, {})[place] = record
+    return record
 
 
-def _key(fusion: str, device: Device, interpret: bool) -> dict[str, Any]:
-    # The interpreter's times say nothing about the GPU that it stands for.
-    gpu = "interpreter" if interpret else f"{device.name}, {device.cores} cores"
+def _key(fusion: str, gpu: str) -> _Record:
     return {"fusion": fusion, "gpu": gpu, "versions": versions()}
 
 
-def _identity(record: dict[str, Any]) -> str:
+def _identity(record: _Record) -> str:
     return json.dumps([record[name] for name in _KEY], sort_keys=True)
 
 
@@ -189,24 +223,38 @@ def _parse(text: bytes) -> _Records:
     match data:
         case {"format": int(number)} if number > FORMAT:
             raise ValueError(f"its format is {number}, and this version knows only {FORMAT}")
-        case {"format": int(number), "entries": list(records)} if number == FORMAT:
-            for place, record in enumerate(records):
-                for name, kind in (_KEY | _VALUE).items():
-                    if not (isinstance(record, dict) and isinstance(record.get(name), kind)):
-                        raise ValueError(f"entry {place} has no valid {name!r}")
-            return {_identity(record): record for record in records}
+        case {"format": int(number), "entries": list()} if number == FORMAT:
+            return {
+                (kind, _identity(record)): record
+                for kind in _LISTS
+                for record in _valid(kind, data.get(kind, []))
+            }
     raise ValueError("it is not a tuning cache")
+
+
+def _valid(kind: str, records: object) -> list[_Record]:
+    noun = "entry" if kind == "entries" else "trial"
+    if not isinstance(records, list):
+        raise ValueError(f"its {kind} are not a list")
+    for place, record in enumerate(records):
+        for name, expected in (_KEY | _LISTS[kind]).items():
+            if not (isinstance(record, dict) and isinstance(record.get(name), expected)):
+                raise ValueError(f"{noun} {place} has no valid {name!r}")
+        times = record["seconds"].values() if kind == "trials" else ()
+        if not all(time is None or (isinstance(time, int | float) and time > 0) for time in times):
+            raise ValueError(f"{noun} {place} has no valid 'seconds'")
+    return records
 
 
 def _write(file: pathlib.Path, records: _Records) -> None:
     """Readers take no lock, so the file changes in one step. Sorted entries keep diffs small."""
-    entries = [records[key] for key in sorted(records)]
+    lists: dict[str, list[_Record]] = {"entries": []}
+    for place in sorted(records):
+        lists.setdefault(place[0], []).append(records[place])
     draft = pathlib.Path(f"{file}.{os.getpid()}.tmp")
     try:
         with draft.open("w", encoding="utf-8") as out:
-            print(
-                json.dumps({"format": FORMAT, "entries": entries}, indent=2), file=out, flush=True
-            )
+            print(json.dumps({"format": FORMAT, **lists}, indent=2), file=out, flush=True)
             os.fsync(out.fileno())
         draft.replace(file)
     finally:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +15,10 @@ from analysis import compat
 from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, evaluate
 from analysis.reasons import Refusal
-from analysis.rules import products
+from fusion import compat as fusion_compat
 from fusion import targets
 from fusion.options import NotFusedError, Options
+from fusion.plan import candidates
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
@@ -26,24 +26,9 @@ from fusion.region import fallback, primitive
 from pallas_kernels import backends
 from pallas_kernels.triton import launch
 
-_DULL = {
-    *products.NAMES,
-    "broadcast_in_dim",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "convert_element_type",
-}
-
 
 def kernel_name(decision: Decision[Choice]) -> str:
-    """A name for profiles, such as `gemm_logistic_mul_4096x2816x1024`."""
-    gemm = decision.growth.fusion
-    words = list(dict.fromkeys(op.name for op in decision.ops if op.name not in _DULL))[:4]
-    sizes = "x".join(str(n) for n in [gemm.b] * (gemm.b > 1) + [gemm.m, gemm.n, gemm.k])
-    return re.sub(
-        r"\W", "_", "_".join(["grouped_gemm" if gemm.partition else "gemm", *words, sizes])
-    )
+    return candidates.kernel_name(decision.growth.fusion, decision.ops)
 
 
 def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array]:
@@ -141,7 +126,8 @@ def _lower_region(
     # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole
     # module, equal layers share a kernel even if each is in a loop or a checkpoint of its own.
     decisions = ctx.module_context.cached_primitive_lowerings.setdefault((options, target), {})
-    plan = make_plan(call_jaxpr, options, target, decisions)
+    donated = fusion_compat.donated_positions(ctx, args)
+    plan = make_plan(call_jaxpr, options, target, decisions, donated)
     if options.strict and plan.declined:
         raise NotFusedError(
             "\n  ".join(

@@ -40,6 +40,8 @@ class PlannedFusion(Fusion):
         name: the kernel's name in profiles.
         seconds, xla_seconds: what the cost model expects of the kernel, and of XLA alone.
         note: why the back end is not the one that was asked for.
+        measured: the times of its trial, with its neighbours: its own, and XLA's if that was timed.
+        unmeasured: without them, why the cost model decided.
     """
 
     name: str
@@ -49,6 +51,8 @@ class PlannedFusion(Fusion):
     seconds: float
     xla_seconds: float
     note: str
+    measured: tuple[float, float | None] | None = None
+    unmeasured: str = ""
 
     @property
     def backend(self) -> str:
@@ -73,6 +77,9 @@ class PlannedFusion(Fusion):
             "absorbed": list(self.absorbed),
             "bytes_saved": self.bytes_saved,
             "expected_seconds": {"kernel": self.seconds, "xla": self.xla_seconds},
+            "measured_seconds": self.measured
+            and dict(zip(("kernel", "xla"), self.measured, strict=True)),
+            "unmeasured": self.unmeasured,
             "accesses": [
                 {
                     "role": access.role,
@@ -90,6 +97,13 @@ class PlannedFusion(Fusion):
             "stops": [dataclasses.asdict(stop) for stop in self.stops],
         }
 
+    def _times(self) -> str:
+        kernel, xla = self.measured or (self.seconds, self.xla_seconds)
+        against = f" against XLA's {spell_seconds(xla)}" if xla else ""
+        why = f"; not measured, as {self.unmeasured}" if self.unmeasured else ""
+        basis = "measured with its neighbours" if self.measured else f"estimated{why}"
+        return f"{spell_seconds(kernel)}{against}, {basis}"
+
     def __str__(self) -> str:
         counts = collections.Counter(self.absorbed)
         absorbed = (name + f" ({count})" * (count > 1) for name, count in counts.items())
@@ -99,6 +113,7 @@ class PlannedFusion(Fusion):
             + (f", as {self.note}" if self.note else ""),
             f"  absorbed  {', '.join(absorbed)}",
             f"  saves     {spell_bytes(self.bytes_saved)}",
+            f"  time      {self._times()}",
         ]
         for access in self.accesses:
             advance = self.advance(access)
@@ -210,6 +225,8 @@ def _planned(fused: Fused[Choice], arguments: Any) -> PlannedFusion:
         seconds=choice.seconds,
         xla_seconds=choice.xla_seconds,
         note=choice.note,
+        measured=choice.measured,
+        unmeasured=choice.unmeasured,
     )
 
 
@@ -219,17 +236,23 @@ def _is_spread(leaf: Any) -> bool:
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, backend: str = "auto", device: Any = None, **kwargs: Any
+    fn: Callable[..., Any],
+    *args: Any,
+    backend: str = "auto",
+    device: Any = None,
+    measure: bool | None = None,
+    **kwargs: Any,
 ) -> Report:
     """The plan that `fuse(fn, backend=backend)` runs on `args` and `kwargs`. It needs no GPU.
 
     Args:
         args: arrays or `jax.ShapeDtypeStruct`s, in any pytrees. An HLO program needs none.
         device: a GPU from `jax.devices()`, "h100" or "a100". By default this process's, or an H100.
+        measure: as for `fuse`. The times are kept, so a later `fuse` need not take them again.
         kwargs: any other keywords, which go to `fn`.
     """
     gpu = targets.present() if device is None else targets.named(device)
-    asked = Options(backend)
+    asked = Options(backend, measure=measure)
     top = tracing.trace(fn, args, kwargs)
     leaves = jax.tree.leaves((args, kwargs))
     spread = any(map(_is_spread, leaves)) and not targets.is_explicit(top.in_avals)

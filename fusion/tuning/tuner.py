@@ -7,7 +7,6 @@ in program order, because what one absorbs decides what the next one can.
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -26,11 +25,10 @@ from fusion import stopwatch, targets
 from fusion.api import fuse
 from fusion.options import KernelBuildWarning
 from fusion.plan import chooser, tuning_cache
-from fusion.plan.chooser import Candidate
+from fusion.plan.candidates import Candidate, shortlist
 from fusion.plan.tuning_cache import Entry
 from fusion.report.explaining import explain, spell_seconds
 from fusion.tuning import comparison
-from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import H100
 
 _MOST_TRIALS, _FINALISTS, _FINAL_ROUNDS = 24, 4, 7
@@ -51,8 +49,7 @@ class Trial:
     fault: str | None = None
 
     def __str__(self) -> str:
-        config, parts = self.candidate.config, "+".join(sorted(self.candidate.growth.parts))
-        name = f"{config.backend} ({config}) with {parts or 'nothing'}" if config else "XLA"
+        name = self.candidate.label
         return f"{name}: {self.fault if self.seconds is None else spell_seconds(self.seconds)}"
 
 
@@ -82,21 +79,6 @@ class Tuning:
         if not self.products:
             return "No product that a kernel could run. fusion.explain says why."
         return "\n".join([*map(str, self.products), f"Cache: {self.cache}"])
-
-
-def shortlist(candidates: list[Candidate]) -> list[Candidate]:
-    """The planner's choice, then the other kernels, with those like an earlier one moved back."""
-    seen: collections.Counter[Any] = collections.Counter()
-    ranked = []
-    for place, candidate in enumerate(candidates[1:]):
-        if config := candidate.config:
-            turns = (config.pingpong, config.rings) if isinstance(config, MosaicConfig) else None
-            tile = (config.backend, config.block_m, config.block_n, turns)
-            family = (config.backend, candidate.growth.parts, config.swap)
-            repeats = min(seen[tile] + seen[family] / 3, 100)
-            ranked.append((candidate.seconds * 1.07**repeats, place, candidate))
-            seen.update((tile, family))
-    return [candidates[0], *(candidate for _, _, candidate in sorted(ranked))]
 
 
 class _Tuner:
@@ -129,7 +111,7 @@ class _Tuner:
         kernels = (Trial(c) for c in shortlist(candidates) if c.config)
         trials = [xla, *itertools.islice(kernels, _MOST_TRIALS - 1)]
         planned = trials[1] if candidates[0].config else xla
-        label = tuning_cache.label(xla.candidate)
+        label = xla.candidate.product
         self._say(f"Tuning {label}: compiling up to {len(trials)} candidates")
         calls = dict(self._checked(self._compiled(trials)))
         self._say(f"  timing {len(calls)} of them")

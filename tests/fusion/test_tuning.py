@@ -36,7 +36,7 @@ def arguments():
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tuner, "_MOST_TRIALS", 3)
-    return tmp_path / "cache" / "tuner.json"
+    return tmp_path / "cache" / "tuning.json"
 
 
 @pytest.fixture
@@ -215,4 +215,4 @@ def test_an_unusable_cache_warns_once_and_is_left_alone(cache, content, mode, pr
 def test_the_default_folder_is_the_users(monkeypatch, tmp_path):
     monkeypatch.delenv("FUSION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert tuning_cache.path() == tmp_path / "jax-gemm-fusion" / "tuner.json"
+    assert tuning_cache.path() == tmp_path / "jax-gemm-fusion" / "tuning.json"

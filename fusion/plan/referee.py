@@ -1,0 +1,183 @@
+"""Settles by measurement whether a kernel beats XLA, for any pass of the planner.
+
+A pass asks `judge`, which never waits: it answers from the tuning cache, or notes the question and
+says that it has no times. The planner then has all open questions measured together, so that their
+programs compile in parallel, and plans again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+
+from analysis.program.graph import Graph, Op
+from fusion import targets
+from fusion.options import KernelBuildWarning, Options
+from fusion.plan import consensus, tuning_cache
+from fusion.trials import runner
+from fusion.trials.excerpt import Alternative, Excerpt, is_portable
+from fusion.trials.runner import XLA, Outcome, Trial
+from pallas_kernels.device import Device
+
+# Below this, even a choice that is wrong by a quarter costs no more than a launch.
+_SMALLEST_SECONDS = 8e-6
+# Each kernel adds about half a second to the first call. Every question gets one, and while there
+# are fewer than this in all, the costliest get more.
+_KERNEL_BUDGET, _MOST_KERNELS = 9, 4
+# XLA is not timed if it is expected to take this many times as long as a kernel, and a kernel with
+# its neighbours then proves to take under half of what is expected of XLA without them.
+_HOPELESS = 3
+# The share of a rival's time to beat: that of XLA, or of the kernel that the cost model prefers.
+_OVER_XLA, _OVER_FAVOURITE = 0.99, 0.98
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What is known of one question.
+
+    Attributes:
+        seconds: the time of each label with its neighbours, the cost model's favourite first. A
+            kernel that failed has None. `XLA` is missing if it had no chance.
+        unmeasured: why there are no times, in which case the cost model decides.
+    """
+
+    seconds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    unmeasured: str = ""
+
+    @property
+    def fastest_kernel(self) -> str | None:
+        times = {label: t for label, t in self.seconds.items() if t is not None and label != XLA}
+        favourite = next(iter(times), None)
+        return min(
+            times,
+            key=lambda label: times[label] * (_OVER_FAVOURITE if label == favourite else 1),
+            default=None,
+        )
+
+    @property
+    def winner(self) -> str | None:
+        """The label to use, which may be `XLA`. With no times it is None."""
+        if self.unmeasured:
+            return None
+        kernel, xla = self.fastest_kernel, self.seconds.get(XLA)
+        if kernel is None or (xla is not None and (self.seconds[kernel] or 0) > _OVER_XLA * xla):
+            return XLA
+        return kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    what: str
+    trial: Trial
+    seconds: float
+
+
+class Referee:
+    """Judges the choices of one jaxpr.
+
+    Attributes:
+        donated: the positions of the jaxpr's arguments whose buffers its results may take.
+        is_idle: whether `judge` can never have times, so that no pass need offer alternatives.
+        idle: its answer then.
+    """
+
+    def __init__(self, options: Options, device: Device, donated: Collection[int] = ()) -> None:
+        self.donated = donated
+        self._gpu = tuning_cache.gpu_name(device, options.interpret)
+        self._timer = targets.timer(device, options)
+        self._open: dict[str, _Question] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        self._budget = _KERNEL_BUDGET
+        is_off = options.measure is False or options.backend != "auto"
+        self.idle = Verdict(unmeasured="measuring is off" if is_off else "its GPU is not present")
+        has_times = self._timer or consensus.is_needed() or tuning_cache.has_trials(self._gpu)
+        self.is_idle = is_off or not has_times
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(self._open)
+
+    def judge(
+        self,
+        graph: Graph,
+        ops: Collection[Op],
+        alternatives: Iterable[Alternative],
+        *,
+        key: str,
+        what: str,
+        seconds: float,
+        xla_seconds: float,
+    ) -> Verdict:
+        """The times of `alternatives`, and of XLA running `ops`, as far as they are known yet.
+
+        Args:
+            ops: live operations of `graph`, with a product among them. Each alternative reads and
+                replaces values that they read or make.
+            alternatives: the most promising first. Only the first is sure to be timed, and none
+                is taken from an iterator unless a trial is needed.
+            key: names what `ops` compute, the same in every process.
+            what: names it for people.
+            seconds, xla_seconds: the cost model's times for the first alternative and for XLA.
+        """
+        if self.is_idle:
+            return self.idle
+        if xla_seconds < _SMALLEST_SECONDS and self._gpu != tuning_cache.INTERPRETER:
+            return Verdict(unmeasured="it is too small to matter")
+        if strange := next((op for op in ops if not is_portable(op)), None):
+            return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
+        excerpt = Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
+        key = f"{key}-{excerpt.digest}"
+        if key not in self._verdicts and key not in self._open:
+            if known := consensus.settled(self._question(key)):
+                self._verdicts[key] = Verdict(**known)
+            elif times := tuning_cache.lookup_trial(key, self._gpu):
+                self._close(key, Verdict(times))
+            elif self._timer is None:
+                self._close(key, self.idle)
+            else:
+                decisive = xla_seconds / 2 if xla_seconds > _HOPELESS * seconds else None
+                few = list(itertools.islice(alternatives, _MOST_KERNELS))
+                if not few:
+                    return Verdict(unmeasured="no kernel for it can exist")
+                self._open[key] = _Question(what, Trial(excerpt, few, decisive), seconds)
+        return self._verdicts.get(key, Verdict(unmeasured="its trial is yet to run"))
+
+    def measure(self) -> None:
+        """Answers the open questions."""
+        questions, self._open = self._open, {}
+        total = sum(question.seconds for question in questions.values())
+        spare = max(self._budget - len(questions), 0)
+        keys: dict[Trial, str] = {}
+        for key, question in questions.items():
+            count = 1 + min(int(spare * question.seconds / total + 0.5), _MOST_KERNELS - 1)
+            chosen = question.trial.alternatives[:count]
+            self._budget -= len(chosen)
+            keys[dataclasses.replace(question.trial, alternatives=chosen)] = key
+
+        def report(trial: Trial, outcome: Outcome) -> None:
+            key = keys[trial]
+            self._close(key, self._verdict(key, questions[key].what, trial, outcome))
+
+        assert self._timer is not None
+        runner.run(list(keys), self._timer, report)
+
+    def _verdict(self, key: str, what: str, trial: Trial, outcome: Outcome) -> Verdict:
+        if outcome.obstacle:
+            return Verdict(unmeasured=f"its trial could not run: {outcome.obstacle}")
+        for label, error in outcome.faults.items():
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+            message = f"The kernel {label} for {what} failed in its trial. Please report this."
+            warnings.warn(f"{message} {cause}", KernelBuildWarning, stacklevel=1)
+        times = {option.label: outcome.seconds.get(option.label) for option in trial.alternatives}
+        if not any(times.values()):  # The cause may be mended, so this is not stored.
+            return Verdict(times)
+        return Verdict(tuning_cache.store_trial(key, self._gpu, what, times | outcome.seconds))
+
+    def _question(self, key: str) -> str:
+        return f"trial/{self._gpu}/{key}"
+
+    def _close(self, key: str, verdict: Verdict) -> None:
+        agreed = consensus.settle(self._question(key), dataclasses.asdict(verdict))
+        self._verdicts[key] = Verdict(**agreed)

@@ -1,0 +1,220 @@
+"""Compiles the programs of many trials side by side, and then times one trial after another.
+
+All of it happens on threads of its own. The caller is usually in the middle of lowering a program,
+and JAX keeps that state, like its mesh and its trace, for each thread.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from fusion import compat, stopwatch
+from fusion.trials import stand_ins, turns
+from fusion.trials.excerpt import Alternative, Excerpt
+from fusion.trials.progress import Progress
+
+XLA = "XLA"
+_MIB = 1 << 20
+# Calls go round this many bytes of inputs, since a model finds few of its weights in L2.
+_ROTATED_BYTES, _MOST_COPIES = 128 * _MIB, 8
+_AUTOTUNER_COPIES = 3  # XLA's autotuner holds about this many of a product's arrays.
+_MOST_THREADS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    """An excerpt, and the alternatives to time against XLA on it.
+
+    Attributes:
+        decisive: seconds that XLA cannot reach. If an alternative does, XLA is not even compiled.
+    """
+
+    excerpt: Excerpt
+    alternatives: Sequence[Alternative]
+    decisive: float | None = None
+
+
+@dataclasses.dataclass
+class Outcome:
+    """The seconds of each label that ran, and the errors of the alternatives that did not.
+
+    If there is an `obstacle`, the trial says nothing.
+    """
+
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    faults: dict[str, Exception] = dataclasses.field(default_factory=dict)
+    obstacle: str | None = None
+
+
+def _free_bytes(device: jax.Device) -> float:
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0) or float("inf")
+
+
+def _require(size: int, device: jax.Device) -> None:
+    """Running out would take ten seconds, and print the allocator's whole state."""
+    if size > (free := _free_bytes(device)):
+        raise MemoryError(f"it needs {size / _MIB:.0f} MiB, and {free / _MIB:.0f} MiB are free")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
+
+
+class _Runner:
+    def __init__(self, device: jax.Device) -> None:
+        self._device, self._card = device, compat.card_identity(device)
+        self._x64 = jax.config.jax_enable_x64
+        self._programs: dict[tuple[Trial, str | None], Future[jax.stages.Compiled]] = {}
+        # Lowering holds Python's lock, so one thread does it while the others compile.
+        self._python = ThreadPoolExecutor(1, "fusion-trials")
+        self._xla = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "fusion-compile")
+        self._progress = Progress()
+
+    def close(self) -> None:
+        self._progress.clear()
+        for threads in (self._python, self._xla):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _on[T](self, threads: ThreadPoolExecutor, action: Callable[[], T]) -> Future[T]:
+        def run() -> T:
+            with (
+                jax.default_device(self._device),
+                jax.enable_x64(self._x64),
+                jax.debug_nans(False),
+                jax.debug_infs(False),
+                jax.transfer_guard("allow"),
+            ):
+                return action()
+
+        return threads.submit(run)
+
+    def _start(
+        self, trial: Trial, label: str | None, lower: Callable[[], jax.stages.Lowered]
+    ) -> None:
+        lowered = self._on(self._python, lower)
+
+        def compile_it() -> jax.stages.Compiled:
+            program = lowered.result()
+            with turns.compiling(self._card):
+                return program.compile()
+
+        self._programs[trial, label] = self._on(self._xla, compile_it)
+
+    def start_inputs(self, trial: Trial) -> None:
+        def lower() -> jax.stages.Lowered:
+            _require(trial.excerpt.nbytes, self._device)
+            return jax.jit(stand_ins.maker(trial.excerpt)).lower(np.uint32(0))
+
+        self._start(trial, None, lower)
+
+    def start(self, trial: Trial, alternative: Alternative | None) -> None:
+        excerpt = trial.excerpt
+
+        def lower() -> jax.stages.Lowered:
+            _require(excerpt.nbytes * (1 if alternative else _AUTOTUNER_COPIES), self._device)
+            donated = [i for i, value in enumerate(excerpt.inputs) if value in excerpt.updated]
+            specs = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in excerpt.inputs)
+            return jax.jit(excerpt.program(alternative), donate_argnums=donated).lower(*specs)
+
+        self._start(trial, alternative.label if alternative else XLA, lower)
+
+    def _wait(self, futures: Sequence[Future], status: Callable[[int], str]) -> None:
+        while waiting := concurrent.futures.wait(futures, timeout=0.2).not_done:
+            self._progress.show(status(len(futures) - len(waiting)))
+
+    def outcome(self, trial: Trial, place: str) -> Outcome:
+        """Times the programs of `trial` that were started, once nothing is compiling any more."""
+        started = list(self._programs.values())
+        self._wait(started, lambda done: f"compiling trials, {done} of {len(started)}")
+        self._progress.show(f"timing trial {place}")
+        timed = self._on(self._python, lambda: self._time(trial))
+        self._wait([timed], lambda _: f"timing trial {place}")
+        return timed.result()
+
+    def _time(self, trial: Trial) -> Outcome:
+        outcome = Outcome()
+        futures = {label: f for (owner, label), f in self._programs.items() if owner is trial}
+        try:
+            make = futures.pop(None).result()
+            with turns.timing(self._card):
+                calls, next_inputs = {}, self._inputs(trial.excerpt, make)
+                for label, future in futures.items():
+                    assert label is not None
+                    with self._fault_into(outcome, label):
+                        calls[label] = self._call(trial.excerpt, future.result(), next_inputs)
+                outcome.seconds = stopwatch.queued(calls, self._device)
+        except Exception as error:  # Whatever it is, the cost model can still decide.
+            outcome.obstacle = " ".join(str(error).split())[:200] or type(error).__name__
+        return outcome
+
+    @contextlib.contextmanager
+    def _fault_into(self, outcome: Outcome, label: str) -> Iterator[None]:
+        """A kernel that fails is out of the trial. Without XLA or memory there is no trial."""
+        try:
+            yield
+        except Exception as error:
+            if label == XLA or _is_out_of_memory(error):
+                raise
+            outcome.faults[label] = error.with_traceback(None)
+
+    def _inputs(self, excerpt: Excerpt, make: jax.stages.Compiled) -> Iterator[list[jax.Array]]:
+        size = sum(value.nbytes for value in excerpt.inputs) or 1
+        room = min(_ROTATED_BYTES, _free_bytes(self._device) / 4)
+        copies = int(min(room // size + 1, _MOST_COPIES))
+        return itertools.cycle([make(np.uint32(seed)) for seed in range(copies)])
+
+    def _call(
+        self, excerpt: Excerpt, program: jax.stages.Compiled, inputs: Iterator[list[jax.Array]]
+    ) -> Callable[[], list[jax.Array]]:
+        """A call of `program` that has run once."""
+        if sizes := program.memory_analysis():
+            fresh = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+            _require(sizes.temp_size_in_bytes + 2 * fresh, self._device)
+        donated = [excerpt.inputs.index(value) for value in excerpt.updated]
+
+        def call() -> list[jax.Array]:
+            arrays = next(inputs)
+            results = program(*arrays)
+            for place, result in zip(donated, results, strict=False):
+                arrays[place] = result
+            return results
+
+        jax.block_until_ready(call())
+        return call
+
+
+def run(
+    trials: Sequence[Trial], device: jax.Device, report: Callable[[Trial, Outcome], None]
+) -> None:
+    """Calls `report` as each trial ends, so that an interrupt loses none that has."""
+    with contextlib.closing(_Runner(device)) as runner:
+        for trial in trials:  # XLA's own programs take longest, so they go first.
+            if trial.decisive is None:
+                runner.start(trial, None)
+        for trial in trials:
+            runner.start_inputs(trial)
+            for alternative in trial.alternatives:
+                runner.start(trial, alternative)
+        doubtful = []
+        for number, trial in enumerate(trials, 1):
+            outcome = runner.outcome(trial, f"{number} of {len(trials)}")
+            best = min(outcome.seconds.values(), default=None)
+            if trial.decisive is not None and best is not None and best > trial.decisive:
+                doubtful.append(trial)
+            else:
+                report(trial, outcome)
+        for trial in doubtful:
+            runner.start(trial, None)
+        for number, trial in enumerate(doubtful, 1):
+            report(trial, runner.outcome(trial, f"{number} of {len(doubtful)}, again"))
