@@ -69,7 +69,7 @@ def _largest_product(jaxpr: core.Jaxpr) -> int:
         sizes += map(_largest_product, core.jaxprs_in_params(eqn.params))
         if "dot" in eqn.primitive.name:
             # XLA multiplies every row by every component of a ragged product.
-            components = eqn.invars[2].aval.size if len(eqn.invars) > 2 else 1
+            components = getattr(eqn.invars[2].aval, "size", 1) if len(eqn.invars) > 2 else 1
             rows = _bytes([eqn.invars[0].aval, eqn.outvars[0].aval])
             sizes.append(components * rows + _bytes(eqn.invars[1].aval))
     return max(sizes)

@@ -151,7 +151,7 @@ def donated_positions(ctx: mlir.LoweringRuleContext, args: Sequence[mlir.ir.Valu
 
     A lowering rule is told nothing of donation, and the calls that lead to it are not yet emitted.
     """
-    functions = ctx.module_context.module.body.operations
+    functions: Any = ctx.module_context.module.body.operations
     main = next((f for f in functions if f.attributes["sym_name"].value == "main"), None)
     if main is None or "arg_attrs" not in main.attributes:
         return []

@@ -150,7 +150,7 @@ class _Queue:
             for _ in range(self._count - 1):
                 self._call()
             last = self._call()
-            if not ahead.is_ready():
+            if not ahead.is_ready():  # type: ignore[attr-defined]
                 ahead.block_until_ready()
                 start = time.perf_counter()
                 jax.block_until_ready(last)

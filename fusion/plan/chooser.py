@@ -160,7 +160,9 @@ class Chooser:
         """What `autotune` stored for a product."""
         entry = tuning_cache.lookup(key, self._device, self._options.interpret)
         gpu = tuning_cache.gpu_name(self._device, self._options.interpret)
-        agreed = consensus.settle(f"entry/{gpu}/{key}", entry and dataclasses.asdict(entry))
+        agreed = consensus.settle(
+            f"entry/{gpu}/{key}", dataclasses.asdict(entry) if entry else None
+        )
         return Entry(**agreed).pick if agreed else None
 
     def _rank(self, grow: Grow, usable: Sequence[str], offer_all: bool) -> list[Candidate]:

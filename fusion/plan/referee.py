@@ -180,4 +180,4 @@ class Referee:
 
     def _close(self, key: str, verdict: Verdict) -> None:
         agreed = consensus.settle(self._question(key), dataclasses.asdict(verdict))
-        self._verdicts[key] = Verdict(**agreed)
+        self._verdicts[key] = Verdict(**agreed or {})

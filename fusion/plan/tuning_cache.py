@@ -39,7 +39,7 @@ _VALUE = {
 }
 _TRIAL = {"product": str, "seconds": dict}
 # The lists of the file, and the fields of their records. A file need not have trials.
-_LISTS = {"entries": _VALUE, "trials": _TRIAL}
+_LISTS: dict[str, dict[str, Any]] = {"entries": _VALUE, "trials": _TRIAL}
 
 type Times = Mapping[str, float | None]
 type _Record = dict[str, Any]

@@ -67,11 +67,13 @@ def _extents(product: Op) -> np.ndarray:
 
 def _index_bound(op: Op, place: int) -> int | None:
     """How many values an operand can usefully take, if it is an index."""
-    shape, numbers = op.inputs[0].shape, op.params.get("dimension_numbers")
+    shape = op.inputs[0].shape
     if op.name == "gather" and place == 1:
-        return min((shape[axis] for axis in numbers.start_index_map), default=1)
+        axes = op.params["dimension_numbers"].start_index_map
+        return min((shape[axis] for axis in axes), default=1)
     if op.name.startswith("scatter") and place == 1:
-        return min((shape[axis] for axis in numbers.scatter_dims_to_operand_dims), default=1)
+        axes = op.params["dimension_numbers"].scatter_dims_to_operand_dims
+        return min((shape[axis] for axis in axes), default=1)
     if op.name == "dynamic_slice" and place >= 1:
         return shape[place - 1] - op.output.shape[place - 1] + 1
     if op.name == "dynamic_update_slice" and place >= 2:

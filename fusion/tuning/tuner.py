@@ -151,7 +151,7 @@ class _Tuner:
             if warning.category is KernelBuildWarning and f"({wanted.config})" in str(
                 warning.message
             ):
-                trial.fault = _first_line(warning.message)
+                trial.fault = f"it failed to build: {_first_line(warning.message)}"
                 return None
         return lowered if wanted.config is None or (taken and all(taken)) else None
 
