@@ -118,10 +118,11 @@ WORKLOADS = {
 # fmt: on
 
 PEERS = {
-    name: {"cudnn": functools.partial(fn, implementation="cudnn")}
-    for name, fn in dict(
-        causal_attention=causal_attention,
-        causal_attention_grad=causal_attention_grad,
-        vision_attention=jax.nn.dot_product_attention,
-    ).items()
+    "causal_attention": {"cudnn": functools.partial(causal_attention, implementation="cudnn")},
+    "causal_attention_grad": {
+        "cudnn": functools.partial(causal_attention_grad, implementation="cudnn")
+    },
+    "vision_attention": {
+        "cudnn": functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    },
 }
