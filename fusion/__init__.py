@@ -5,6 +5,7 @@ from fusion import _shadowing  # noqa: F401  # Must run before anything imports 
 # isort: split
 from fusion import _released  # noqa: F401
 from fusion.api import fuse
+from fusion.hook.switch import disable, enable
 from fusion.options import KernelBuildWarning, NotFusedError
 from fusion.plan.tuning_cache import TuningCacheWarning
 from fusion.ragged.array import Ragged
@@ -32,7 +33,9 @@ __all__ = [
     "autotune",
     "benchmark",
     "combine",
+    "disable",
     "dsplit",
+    "enable",
     "explain",
     "fuse",
     "hsplit",

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import jax
 
+from fusion.hook import programs
 from fusion.options import NotFusedError, Options
 from fusion.region import lowering, residuals  # noqa: F401  # They register the region's rules.
 from fusion.staging import calls
@@ -55,6 +56,7 @@ def fuse(
     if not callable(fn):
         raise TypeError(f"fuse takes a function, but got {fn!r}.")
 
+    programs.install()
     staged = calls.in_region(fn, options)
 
     @functools.wraps(fn, updated=())

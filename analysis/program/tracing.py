@@ -171,6 +171,13 @@ def trace(
 
     A function that knows its own arguments' types, as an HLO program does, needs no arguments.
     """
+    return trace_with_arrays(fn, args, kwargs)[0]
+
+
+def trace_with_arrays(
+    fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree] | None
+) -> tuple[core.Jaxpr, list[jax.Array]]:
+    """`trace`, and the arrays that the jaxpr takes."""
     if not args and not kwargs:
         args = getattr(fn, "arg_specs", ())
     fn, owner = unbind(fn)
@@ -178,4 +185,4 @@ def trace(
     tree, arrays, nodes = _take_apart(whole, flax_graphs.node_types())
     with flax_graphs.tracking(bool(nodes)):
         given, arrays = _pack(tree, arrays, nodes)
-        return compat.trace(FlatFunction(fn, given), arrays)
+        return compat.trace(FlatFunction(fn, given), arrays), arrays

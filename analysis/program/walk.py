@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from jax.extend import core
 
-from analysis.program.graph import REGION, Graph, Op
+from analysis.program.graph import PARTITIONED, REGION, Graph, Op
 from analysis.reasons import Refusal
 from analysis.rules import products
 
@@ -21,6 +21,7 @@ type Params = Mapping[str, object]
 # before they get here.
 _OPEN = frozenset(
     {
+        PARTITIONED,
         REGION,
         "composite",
         "cond",
@@ -63,9 +64,19 @@ def _jaxprs_run(name: str, params: Params) -> list[core.Jaxpr]:
     return [getattr(params["jaxprs"], "solve")] if name == "custom_linear_solve" else held  # noqa: B009
 
 
+def _refusal(name: str, params: Params) -> Refusal | None:
+    """Why no kernel can be put in the jaxprs of an operation, if none can."""
+    if name == PARTITIONED and isinstance(refusal := params["refusal"], Refusal):
+        return refusal
+    if name in _OPEN:
+        return None
+    return Refusal(_CLOSED.get(name, f"it is inside {name}, where a kernel cannot be put"))
+
+
 def bodies(primitive: core.Primitive, params: Params) -> list[core.Jaxpr]:
     """The jaxprs of an operation in which products are fused too."""
-    return _jaxprs_run(primitive.name, params) if primitive.name in _OPEN else []
+    is_open = primitive.name in _OPEN and not _refusal(primitive.name, params)
+    return _jaxprs_run(primitive.name, params) if is_open else []
 
 
 def with_bodies(params: Params, replacements: Mapping[core.Jaxpr, core.Jaxpr]) -> Params:
@@ -125,9 +136,8 @@ def out_of_reach(graph: Graph) -> Iterator[tuple[Op, Refusal]]:
     for op in graph.ops:
         if refusal := _opaque_product(op.name, op.params):
             yield op, refusal
-        elif op.name not in _OPEN:
-            why = _CLOSED.get(op.name, f"it is inside {op.name}, where a kernel cannot be put")
-            yield from ((product, Refusal(why)) for product in _products_within(op))
+        elif any(core.jaxprs_in_params(op.params)) and (refusal := _refusal(op.name, op.params)):
+            yield from ((product, refusal) for product in _products_within(op))
 
 
 def walk(top: core.Jaxpr, visit: Callable[[core.Jaxpr, tuple[Op, ...]], Graph]) -> None:

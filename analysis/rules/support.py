@@ -9,7 +9,7 @@ from jax import lax
 
 from analysis import compat, dtypes
 from analysis.compat import mesh_axes
-from analysis.program.graph import Op, Value
+from analysis.program.graph import PARTITIONED, Op, Value
 from analysis.reasons import Refusal
 from analysis.rules import elementwise, movement, products, reductions
 
@@ -18,7 +18,7 @@ RECOMPUTABLE = elementwise.NAMES | frozenset(movement.PULL)
 KNOWN = RECOMPUTABLE | products.NAMES | frozenset(reductions.KINDS)
 
 AUTOMATIC_MESH = Refusal(
-    "XLA partitions this program over an automatic mesh, and would gather a kernel's operands",
+    "XLA partitions this part over an automatic mesh, and would gather a kernel's operands",
     "use explicit mesh axes, or jax.shard_map",
 )
 
@@ -42,6 +42,8 @@ def _find_obstacle(op: Op) -> Refusal | None:
     if op.name not in KNOWN:
         if op.name == "gemm_fusion":
             return Refusal("it is another kernel")
+        if op.name == PARTITIONED:
+            return Refusal("it moves data between devices, or XLA's partitioner must run it")
         return Refusal("it is not a movement, an elementwise operation or a supported reduction")
     is_product = op.name in products.NAMES
     for value in (*op.inputs[: 2 if is_product else None], op.output):

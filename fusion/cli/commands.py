@@ -1,4 +1,4 @@
-"""The command line: `gemm-fusion explain` and `gemm-fusion doctor`."""
+"""The command line: `gemm-fusion run`, `gemm-fusion explain` and `gemm-fusion doctor`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from typing import Any, BinaryIO
 
 from analysis.hlo import HloError, load_hlo
 from analysis.hlo.source import MAX_TEXT_SIZE
-from fusion.cli import doctor
+from fusion.cli import doctor, running
 from fusion.options import BACKENDS
 from fusion.report.explaining import Report, explain, spell_bytes
 from pallas_kernels.device import KNOWN
 
 _EXAMPLES = """\
 examples:
+  gemm-fusion run --report train.py --steps 10   fuse every jit of a program, and say what fused
+  gemm-fusion run -m package.train               the same for a module
   gemm-fusion explain layer.hlo                  what happens to each product, and why
   gemm-fusion explain layer.hlo --backend triton --emit
                                                  print the kernels, whatever they cost
@@ -35,14 +37,42 @@ class _Failure(Exception):
     """Bad input, described in one line."""
 
 
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.description = "Runs a Python program unchanged, with every jax.jit in it fused."
+    command.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    command.add_argument(
+        "--backend", choices=BACKENDS, default="auto", help="as for fusion.enable (default: auto)"
+    )
+    command.add_argument("--interpret", action="store_true", help="run the kernels on the CPU")
+    command.add_argument(
+        "--report", action="store_true", help="say at the end what was fused in each function"
+    )
+    command.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    command.add_argument(
+        "program", nargs=argparse.PARSER, metavar="SCRIPT", help="the program, and its arguments"
+    )
+
+
+def _run(options: argparse.Namespace) -> int:
+    if not options.is_module and not os.path.exists(script := options.program[0]):
+        print(f"gemm-fusion: {script}: No such file or directory", file=sys.stderr)
+        return 2  # As Python does.
+    flags = {
+        name: getattr(options, name) for name in ("is_module", "backend", "interpret", "report")
+    }
+    return running.run(options.program, **flags)
+
+
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {
         "epilog": _EXAMPLES,
         "formatter_class": argparse.RawDescriptionHelpFormatter,
     }
-    about = "Shows how the matrix products of an HLO module fuse with the work around them."
+    about = "Fuses the matrix products of a JAX program with the work around them, or shows how."
     parser = argparse.ArgumentParser("gemm-fusion", description=about, **style)
     commands = parser.add_subparsers(required=True, dest="command")
+    _add_run(commands.add_parser("run", help="run a Python program under fusion.enable", **style))
+    about = "Shows how the matrix products of an HLO module fuse with the work around them."
     command = commands.add_parser(
         "explain", help="plan an HLO or StableHLO module", description=about, **style
     )
@@ -163,8 +193,13 @@ def _explain_folder(options: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 for bad input or a broken back end. Bad usage exits with 2."""
+    """Returns 0, or 1 for bad input or a broken back end. Bad usage exits with 2.
+
+    `run` returns the status of its program.
+    """
     options = _parser().parse_args(argv)
+    if options.command == "run":
+        return _run(options)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The GPU may be in use.
     try:
         if options.command == "doctor":

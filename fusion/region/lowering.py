@@ -17,8 +17,9 @@ from analysis.program.graph import Op, evaluate
 from analysis.reasons import Refusal
 from fusion import compat as fusion_compat
 from fusion import targets
+from fusion.meshes import runs
 from fusion.options import NotFusedError, Options
-from fusion.plan import candidates
+from fusion.plan import candidates, record
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
@@ -111,7 +112,7 @@ def _target(
     avals = [var.aval for var in (*jaxpr.invars, *jaxpr.outvars)]
     if targets.is_per_device(ctx.module_context.axis_context) or targets.is_explicit(avals):
         return targets.Target(device)
-    return targets.Target(device, targets.AUTOMATIC_MESH)
+    return targets.Target(device, None if runs.grid_of(jaxpr) else targets.AUTOMATIC_MESH)
 
 
 @collecting_later()
@@ -128,21 +129,22 @@ def _lower_region(
     decisions = ctx.module_context.cached_primitive_lowerings.setdefault((options, target), {})
     donated = fusion_compat.donated_positions(ctx, args)
     plan = make_plan(call_jaxpr, options, target, decisions, donated)
+    record.note(plan)
     if options.strict and plan.declined:
         raise NotFusedError(
             "\n  ".join(
                 ["With strict=True, these products were left to XLA:", *map(str, plan.declined)]
             )
         )
-    graph = plan.graph
+    graph, plain = plan.graph, runs.as_function(call_jaxpr)
     ops = [_entered(op, options) for op in graph.ops]
     if not plan.fused and all(new is old for new, old in zip(ops, graph.ops, strict=True)):
-        return mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))(ctx, *args)
+        return mlir.lower_fun(plain)(ctx, *args)
 
     def run(*arrays: Any) -> Sequence[Any]:
-        return evaluate(ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
+        known = dict(zip(graph.inputs, arrays, strict=True))
+        return runs.evaluate_in_runs(ops, known, graph.outputs, runs.grid_of(call_jaxpr))
 
-    plain = core.jaxpr_as_fun(call_jaxpr)
     return fallback.lower("lowering a function", options, ctx, args, run, plain)
 
 

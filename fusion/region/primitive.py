@@ -55,12 +55,12 @@ def enter(primitive: core.Primitive, params: Params, options: Options) -> Params
     if primitive is region_p:  # It has options of its own.
         return params
     inner = {
-        body: _around(body, options) for body in filter(has_products, bodies(primitive, params))
+        body: around(body, options) for body in filter(has_products, bodies(primitive, params))
     }
     return with_bodies(params, inner) if inner else params
 
 
-def _around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
+def around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
     """A jaxpr of the same type as `body`, whose one equation is a region that holds it."""
     inputs = [core.Var(var.aval) for var in body.invars]
     outputs = [core.Var(var.aval) for var in body.outvars]

@@ -6,10 +6,9 @@ import collections
 import dataclasses
 import os
 import pathlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
 from jax.extend import core
 
 from analysis import api
@@ -17,16 +16,16 @@ from analysis.api import Access, Fusion
 from analysis.grow.driver import Fused
 from analysis.ir.gemm import Array
 from analysis.program import tracing
-from analysis.program.graph import REGION, Graph, Op
+from analysis.program.graph import PARTITIONED, REGION, Graph, Op
 from analysis.program.walk import walk
 from analysis.reasons import Reason
 from fusion import targets
 from fusion.options import Options
 from fusion.plan import baseline
 from fusion.plan.chooser import Choice
-from fusion.plan.planner import make_plan
+from fusion.plan.planner import Plan, make_plan
 from fusion.region.lowering import kernel_name
-from fusion.report import markup
+from fusion.report import markup, sharded
 from pallas_kernels import backends
 from pallas_kernels.config import Config
 from pallas_kernels.device import H100, Device
@@ -230,9 +229,12 @@ def _planned(fused: Fused[Choice], arguments: Any) -> PlannedFusion:
     )
 
 
-def _is_spread(leaf: Any) -> bool:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return getattr(sharding, "num_devices", 1) > 1
+def report_of(plans: Sequence[Plan]) -> Report:
+    """The report on plans that were lowered."""
+    fusions = tuple(_planned(fused, ()) for plan in plans for fused in plan.fused)
+    declined = tuple(reason for plan in plans for reason in plan.declined)
+    gpu = targets.present()
+    return Report(fusions, declined, fusions[0].device if fusions else gpu or H100, gpu is None)
 
 
 def explain(
@@ -253,9 +255,7 @@ def explain(
     """
     gpu = targets.present() if device is None else targets.named(device)
     asked = Options(backend, measure=measure)
-    top = tracing.trace(fn, args, kwargs)
-    leaves = jax.tree.leaves((args, kwargs))
-    spread = any(map(_is_spread, leaves)) and not targets.is_explicit(top.in_avals)
+    top, spread = sharded.program_to_plan(*tracing.trace_with_arrays(fn, args, kwargs), asked)
     fusions: list[PlannedFusion] = []
     declined: list[Reason] = []
     decisions: dict[Options, dict[Hashable, Any]] = {}
@@ -265,6 +265,8 @@ def explain(
         for op in around:
             if op.name == REGION:
                 options = op.params["options"]
+            elif op.name == PARTITIONED:
+                partitioned = True
             elif op.name == "shard_map":
                 partitioned = _is_partitioned(op, op.params["jaxpr"])
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)

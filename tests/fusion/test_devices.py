@@ -139,10 +139,10 @@ EXPLICIT = {
         lambda x, w: jnp.abs(jax.reshard(-x @ w, P(None, "data"))), (P("data"), P()), "neg", "abs"),
     "local_sum": (lambda x, w: jnp.abs(x @ w).sum(1), (P("data"), P()), "reduce_sum", None),
     "sum_over_devices": (
-        lambda x, w: jnp.abs(x @ w).sum(0), (P("data"), P()), "abs", "reduce_sum"),
+        lambda x, w: jnp.abs(x @ w).sum(0), (P("data"), P()), "reduce_sum", None),
     "global_position": (
         lambda x, w: x @ w + lax.broadcasted_iota("float32", (16, 64), 0, out_sharding=P("data")),
-        (P("data"), P()), "add", "iota"),
+        (P("data"), P()), "iota", None),
     "replicated_addend": (
         lambda x, w: jnp.abs(x @ w) + w[:16], (P("data"), P()), "abs", "slice"),
     "split_of_whole_axis": (
@@ -187,43 +187,23 @@ def test_sharded_weights_are_scanned_in_place():
     assert "dynamic_slice" in planned.absorbed
 
 
-def test_a_product_that_gathers_its_weight_is_left_to_xla():
+@pytest.mark.parametrize("rows", ["data", ("data", "model")])
+def test_a_product_that_gathers_its_weight_is_fused_after_the_gather(rows):
     mesh = mesh_of(AxisType.Explicit)
-    args = place(mesh, (X, W), (P("data"), P("data")))
+    args = place(mesh, (X, W), (P(rows), P(rows)))
     with jax.set_mesh(mesh):
-        assert not compare(fuse(jnp.dot, strict=False), jnp.dot, *args)
-        (reason,) = fusion.explain(jnp.dot, *args, backend="triton").declined
-        assert "moves data between devices" in reason.why
-
-        def gathered(x, w):
-            return x @ jax.reshard(w, P())
-
-        assert len(compare(fuse(gathered), gathered, *args)) == 1
+        assert len(compare(fuse(jnp.dot), jnp.dot, *args)) == 1
 
 
-# Automatic meshes.
+# Automatic meshes. There is more in `test_meshes.py`.
 
 
-def test_automatic_meshes_leave_products_to_xla_with_a_reason():
-    args = place(mesh_of(AxisType.Auto), (X, W, V), MLP_SPECS)
-    assert not compare(fuse(mlp, strict=False), mlp, *args)
-    report = fusion.explain(mlp, *args, backend="triton")
-    assert not report.fusions and ["automatic mesh" in r.why for r in report.declined] == [True] * 2
-    with pytest.raises(fusion.NotFusedError, match=r"automatic mesh.*shard_map"):
-        fuse(mlp)(*args)
-
-
-def test_shardings_given_only_to_jit_leave_products_to_xla():
-    shardings = tuple(NamedSharding(mesh_of(AxisType.Auto), spec) for spec in MLP_SPECS)
-    assert not kernels(jax.jit(fuse(mlp, strict=False), in_shardings=shardings).lower(X, W, V))
-
-
-def test_automatic_axes_inside_an_explicit_program_leave_products_to_xla():
+def test_automatic_axes_inside_an_explicit_program_are_fused():
     mesh = mesh_of(AxisType.Explicit)
     args = place(mesh, (X, W, V), MLP_SPECS)
     with jax.set_mesh(mesh):
         plain = jax.sharding.auto_axes(mlp, out_sharding=P("data"))
-        assert not compare(fuse(plain, strict=False), plain, *args)
+        assert len(compare(fuse(plain), plain, *args)) == 2
 
 
 def test_a_constraint_on_one_device_does_not_stop_a_fusion():

@@ -1,0 +1,1 @@
+"""Steps in where `jit` lowers a whole program: for `enable`, and for sharded arrays."""

@@ -1,0 +1,152 @@
+"""What happens to each whole program, just before JAX lowers it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+from jax.extend import core
+
+from analysis.program.graph import REGION, Graph, Op
+from analysis.program.walk import has_products, walk
+from analysis.reasons import Refusal
+from analysis.rules import products
+from fusion import failures, targets
+from fusion.hook import compat
+from fusion.hook.compat import Lowered, Request
+from fusion.meshes import regions
+from fusion.options import KernelBuildWarning, Options
+from fusion.plan import record
+from fusion.plan.planner import Plan, collecting_later, make_plan
+from fusion.region import primitive
+from pallas_kernels.device import H100
+
+SETTING = jax.make_user_context(None)
+"""The options of `enable`, or None. JAX keeps what it traces and compiles apart for each value."""
+
+# A product that an H100 could finish sooner than this is lost in the cost of launching anything.
+_LEAST_SECONDS = 1e-6
+_TOO_SMALL = Refusal(
+    "no product of this function is large enough to time", "wrap the function in fusion.fuse"
+)
+
+
+LISTENERS: list[Callable[[str, Sequence[Plan]], None]] = []
+"""Each is told the name and the plans of every function with a product, under `enable`."""
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Those of a jaxpr, and of each jaxpr in it that multiplies."""
+    pending = [jaxpr] if has_products(jaxpr) else []
+    seen = set(pending)
+    for eqn in (eqn for body in pending for eqn in body.eqns):
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            if inner not in seen and has_products(inner):
+                seen.add(inner)
+                pending.append(inner)
+
+
+def _is_large(product: core.JaxprEqn) -> bool:
+    arrays = [atom.aval for atom in (*product.invars[:2], *product.outvars)]
+    sizes = [getattr(aval, "size", None) for aval in arrays]
+    if not all(isinstance(size, int) for size in sizes):
+        return False
+    # The three sizes multiply to (b * m * n * k) ** 2 * b, which errs on the large side.
+    flops = 2 * math.isqrt(math.prod(aval.size for aval in arrays))
+    moved = sum(aval.size * aval.dtype.itemsize for aval in arrays)
+    return max(flops / H100.flops, moved / H100.bandwidth) >= _LEAST_SECONDS
+
+
+def _has_no_kernels(request: Request, options: Options) -> Refusal | None:
+    """Why there can be no kernel in a module, whatever is in it."""
+    if options.backend == "auto" and request.is_export:
+        return targets.EXPORTED
+    if options.interpret or "cuda" in request.platforms:
+        return None
+    # A named back end is an error if there is no GPU at all, but not for a program beside it.
+    if options.backend == "auto" or targets.present():
+        return Refusal(f"there are no kernels for {request.platforms[0]}", "pass interpret=True")
+    return None
+
+
+def _reason_to_skip(request: Request, options: Options) -> Refusal | None:
+    if refusal := _has_no_kernels(request, options):
+        return refusal
+    found = (eqn for eqn in _equations(request.jaxpr) if eqn.primitive.name in products.NAMES)
+    return _TOO_SMALL if options.backend == "auto" and not any(map(_is_large, found)) else None
+
+
+def _declined(jaxpr: core.Jaxpr, options: Options, refusal: Refusal) -> list[Plan]:
+    plans = []
+
+    def visit(body: core.Jaxpr, around: tuple[Op, ...]) -> Graph:
+        plans.append(make_plan(body, options, targets.Target(H100, refusal)))
+        return plans[-1].graph
+
+    walk(jaxpr, visit)
+    return plans
+
+
+def _lower_recorded(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
+    with record.recording() as plans:
+        return request.lower(jaxpr), plans
+
+
+@collecting_later()
+def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
+    """Lowers a program for several devices. With no kernel in it, it is that of plain `jit`."""
+
+    def as_written(_: Refusal | None = None) -> tuple[Lowered, list[Plan]]:
+        return _lower_recorded(request, jaxpr)
+
+    def on_shards() -> tuple[Lowered, list[Plan]]:
+        with record.recording():
+            rewritten = regions.on_shards(jaxpr, request.draft)
+        if rewritten is None:
+            return as_written()
+        lowered, plans = _lower_recorded(request, rewritten)
+        return lowered if any(plan.fused for plan in plans) else as_written()[0], plans
+
+    return failures.attempt("fusing a sharded function", Options(), on_shards, as_written)
+
+
+def _lower_regions(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
+    if request.devices > 1 and jax.config.jax_use_shardy_partitioner:
+        asked = (e.params["options"] for e in _equations(jaxpr) if e.primitive.name == REGION)
+        if not all(_has_no_kernels(request, options) for options in asked):
+            return _lower_on_shards(request, jaxpr)
+    return _lower_recorded(request, jaxpr)
+
+
+def _lower(request: Request) -> Lowered:
+    jaxpr, options = request.jaxpr, SETTING.value
+    if options is None:
+        return _lower_regions(request, jaxpr)[0]
+    if refusal := _reason_to_skip(request, options):
+        lowered, plans = _lower_regions(request, jaxpr)
+        plans = plans or (_declined(jaxpr, options, refusal) if LISTENERS else [])
+    elif has_products(jaxpr):
+        # What the planner compiles on the way, to time XLA for example, is plain.
+        with SETTING(None):
+            lowered, plans = _lower_regions(request, primitive.around(jaxpr, options))
+    else:
+        return request.lower(jaxpr)
+    if any(plan.fused or plan.declined for plan in plans):
+        for listener in LISTENERS:
+            listener(request.name, plans)
+    return lowered
+
+
+@functools.cache
+def install() -> None:
+    """Starts to look at whole programs."""
+    if not compat.wrap_lowering(_lower):
+        message = (
+            f"JAX {jax.__version__} has no {compat.HOOK}, so fusion.enable does nothing, and XLA "
+            "runs the products on automatic meshes. Upgrade jax-gemm-fusion."
+        )
+        warnings.warn(message, KernelBuildWarning, stacklevel=3)
