@@ -6,7 +6,8 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from numbers import Number
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +15,47 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from analysis.program.tracing import PyTree
 from fusion.arguments import is_traced, static_integers
 from fusion.primitives.grouped import grouped_dot
 from fusion.primitives.splits import split_view_p
 from fusion.ragged.components import Components
+from fusion.ragged.mapping import map_rows
+
+type Operator = Callable[..., Ragged]
 
 
-def _elementwise(fn: Callable[..., jax.Array]) -> Callable[..., Ragged]:
-    return lambda self, *others: self.map(fn, *others)
+class _ProductOptions(TypedDict):
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
 
 
-def _reflected(fn: Callable[..., jax.Array]) -> Callable[..., Ragged]:
-    return _elementwise(lambda a, b: fn(b, a))
+def _elementwise(fn: Callable[..., jax.Array]) -> Operator:
+    """An operator whose derivatives are finite at zero, so that cleared rows are harmless."""
+    return lambda self, *others: self._from_results(
+        fn(self._cleared(), *map(self._operand, others))
+    )
+
+
+def _singular(fn: Callable[..., jax.Array]) -> Operator:
+    return lambda self, other: self.map(fn, other)
+
+
+def _both_ways(
+    fn: Callable[..., jax.Array], make: Callable[..., Operator] = _elementwise
+) -> tuple[Operator, Operator]:
+    return make(fn), make(lambda a, b: fn(b, a))
+
+
+def _equality(fn: Callable[..., jax.Array]) -> Operator:
+    """As for an array, an object of an unrelated type is simply not equal."""
+
+    def compare(self: Ragged, other: object) -> Ragged:
+        if not isinstance(other, Ragged | jax.Array | np.ndarray | np.generic | Number | list):
+            return NotImplemented
+        return _elementwise(fn)(self, other)
+
+    return compare
 
 
 @jax.tree_util.register_dataclass
@@ -67,7 +97,7 @@ class Ragged:
 
     # Taking it apart.
 
-    def components(self) -> list[Any]:
+    def components(self) -> list[PyTree]:
         """The components as separate arrays, in lists nested like the extents."""
         if is_traced(self._layout):
             raise TypeError(
@@ -133,17 +163,28 @@ class Ragged:
             )
         return replace(self, data=data)
 
-    def map(self, fn: Callable[..., Any], *others: Ragged | ArrayLike) -> Any:
+    def map(self, fn: Callable[..., PyTree], *others: Ragged | ArrayLike) -> PyTree:
         """Applies `fn` to the data of `self` and of `others`. It must treat each row on its own.
 
         Each array that `fn` returns becomes a `Ragged`. An operand that is not a `Ragged`
         broadcasts against the shape of `sum()`, so it may hold a value for each component.
         """
-        results = fn(self._cleared(), *(self._operand(other) for other in others))
-        return jax.tree.map(lambda x: self.with_data(self.with_data(x)._cleared()), results)
+        operands = [self._cleared(), *map(self._operand, others)]
+        by_row = [
+            i
+            for i, (given, x) in enumerate(zip((self, *others), operands, strict=True))
+            if isinstance(given, Ragged) or (np.ndim(x) and np.shape(x)[self.axis] != 1)
+        ]
+
+        def of_rows(*rows: jax.Array) -> PyTree:
+            given = dict(zip(by_row, rows, strict=True))
+            return fn(*(given.get(i, x) for i, x in enumerate(operands)))
+
+        rows = [jnp.asarray(operands[i]) for i in by_row]
+        return self._from_results(map_rows(of_rows, rows, self._layout.owned(), self.axis))
 
     def astype(self, dtype: DTypeLike) -> Ragged:
-        return self.map(lambda x: x.astype(dtype))
+        return self._from_results(self._cleared().astype(dtype))
 
     def broadcast(self, value: ArrayLike) -> Ragged:
         """Repeats a value for each component over its rows: `[g, n]` becomes `[rows, n]`."""
@@ -178,7 +219,10 @@ class Ragged:
         A `[k, n]` weight is shared by all. With `group_offset`, `w` holds the weights of only
         some components, from that flat number on, and the rows of the others give zeros.
         """
-        options: Any = {"precision": precision, "preferred_element_type": preferred_element_type}
+        options: _ProductOptions = {
+            "precision": precision,
+            "preferred_element_type": preferred_element_type,
+        }
         layout, w = self._layout, jnp.asarray(w)
         if self.axis == self.data.ndim - 1 or w.ndim < 2 or w.shape[-2] != self.data.shape[-1]:
             raise ValueError(
@@ -190,7 +234,7 @@ class Ragged:
                 raise ValueError(f"A group offset needs weights [g, k, n], but got {w.shape}.")
             return self.with_data(self.narrow(group_offset, len(w)).dot(w, **options).data)
         if w.ndim == 2:
-            return self.map(lambda x: jnp.matmul(x, w, **options))
+            return self._from_results(jnp.matmul(self._cleared(), w, **options))
         if w.shape[:-2] not in (layout.shape, (layout.count,)):
             raise ValueError(
                 f"The extents have shape {layout.shape}, which counts {layout.count} components, "
@@ -235,7 +279,7 @@ class Ragged:
         """The data with its axes reversed, so that `r.T @ s` is `r.contract(s)`."""
         return replace(self, data=self.data.T, axis=self.data.ndim - 1 - self.axis)
 
-    def __matmul__(self, other: Ragged | ArrayLike) -> Any:
+    def __matmul__(self, other: Ragged | ArrayLike) -> Ragged | jax.Array:
         contracts_rows = self.axis == self.data.ndim - 1
         if isinstance(other, Ragged):
             if not contracts_rows or other.axis != 0:
@@ -248,13 +292,23 @@ class Ragged:
 
     __array_ufunc__ = None  # Makes NumPy leave `array + ragged` to the reflected operators.
     __neg__, __abs__ = _elementwise(operator.neg), _elementwise(operator.abs)
-    __add__, __radd__ = _elementwise(operator.add), _reflected(operator.add)
-    __sub__, __rsub__ = _elementwise(operator.sub), _reflected(operator.sub)
-    __mul__, __rmul__ = _elementwise(operator.mul), _reflected(operator.mul)
-    __truediv__, __rtruediv__ = _elementwise(operator.truediv), _reflected(operator.truediv)
-    __pow__, __rpow__ = _elementwise(operator.pow), _reflected(operator.pow)
+    __invert__ = _elementwise(operator.invert)
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv, _singular)
+    __pow__, __rpow__ = _both_ways(operator.pow, _singular)
     __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
     __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        if self.dtype == bool:  # Otherwise `if r == s` would always hold.
+            raise ValueError(f"The truth of {self} is ambiguous. Reduce it first, as with sum().")
+        return True
 
     @property
     def _layout(self) -> Components:
@@ -266,7 +320,7 @@ class Ragged:
             )
         return self.layout
 
-    def _around(self, middle: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _around[T](self, middle: tuple[T, ...]) -> tuple[int | T, ...]:
         return (*self.data.shape[: self.axis], *middle, *self.data.shape[self.axis + 1 :])
 
     def _rows_first(self) -> jax.Array:
@@ -274,6 +328,9 @@ class Ragged:
 
     def _from_rows_first(self, rows: jax.Array) -> Ragged:
         return replace(self, data=jnp.moveaxis(rows, 0, self.axis))
+
+    def _from_results(self, results: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: self.with_data(self.with_data(x)._cleared()), results)
 
     def _cleared(self) -> jax.Array:
         return self._layout.clear_unowned(self.data, self.axis)
@@ -323,7 +380,7 @@ def _promote(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def _count(name: str, what: str, value: Any) -> int:
+def _count(name: str, what: str, value: ArrayLike) -> int:
     if is_traced(value):
         raise TypeError(f"{name} needs {what} known while tracing, but got {value}.")
     array = static_integers(name, what, value)

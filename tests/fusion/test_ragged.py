@@ -394,3 +394,79 @@ def test_dividing_again_is_undone_by_combine_and_checked():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(partition(whole(6, 3), [2, 4]))
+
+
+# Rows of no component, and values that all rows share.
+
+SINGULAR_AT_ZERO = {
+    "reciprocal": lambda x, gain: gain / x,
+    "logarithm": lambda x, gain: jnp.log(x) * gain,
+    "layer norm": lambda x, gain: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * gain,
+    "root of a product": lambda x, gain: jnp.sqrt(x * gain),
+}
+SHARING = {
+    "operand": lambda r, op, gain: r.map(op, gain),
+    "closure": lambda r, op, gain: r.map(lambda x: op(x, gain)),
+}
+POSITIVE = np.arange(1.0, 15, dtype=np.float32).reshape(7, 2) ** 2
+GAIN = np.array([2, 3], np.float32)
+
+
+@pytest.mark.parametrize("share", SHARING.values(), ids=SHARING)
+@pytest.mark.parametrize("op", SINGULAR_AT_ZERO.values(), ids=SINGULAR_AT_ZERO)
+def test_rows_of_no_component_add_nothing_to_a_shared_gradient(op, share):
+    @jax.jit
+    def ragged(x, gain, extents):
+        gaps = partition(partition(x, [4, 3]), extents)
+        return share(gaps, op, gain).sum().sum()
+
+    gradient = jax.jit(jax.grad(ragged, (0, 1)))
+    for extents, rows in (([[0, 0], [1, 1]], [4, 5]), ([[2, 1], [0, 1]], [0, 1, 2, 4])):
+        rows = np.array(rows)
+        x = jnp.full_like(POSITIVE, np.nan).at[rows].set(POSITIVE[rows])
+        want = jax.grad(lambda x, gain, rows=rows: op(x[rows], gain).sum(), (0, 1))(x, GAIN)
+        got = gradient(x, GAIN, np.array(extents))
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), got, want)
+    assert not any(np.any(x) for x in gradient(POSITIVE, GAIN, np.zeros((2, 2), np.int32)))
+
+
+def test_operators_and_second_derivatives_ignore_those_rows():
+    def ragged(scale, x):
+        r = partition(x, [2, 3])
+        return (scale / r + r**-scale).sum().sum()
+
+    def plain(scale, x):
+        return (scale / x[:5] + x[:5] ** -scale).sum()
+
+    def mixed(fn):
+        return jax.grad(lambda scale: jax.grad(fn, 1)(scale, POSITIVE).sum())
+
+    for derive in (lambda fn: partial(jax.hessian(fn), x=POSITIVE), mixed):
+        got, want = (jax.jit(derive(fn))(0.5) for fn in (ragged, plain))
+        np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+def test_a_device_without_rows_adds_nothing_to_a_shared_gradient():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("d"), jax.P("d")), out_specs=jax.P())
+    def total(gain, x, extents):
+        return lax.psum((gain / partition(x, extents)).sum().sum(), "d")
+
+    got = jax.jit(jax.grad(total))(GAIN, POSITIVE[:6], np.array([0, 2]))
+    np.testing.assert_allclose(got, (1 / POSITIVE[3:5]).sum(0), rtol=1e-6)
+
+
+def test_map_takes_a_function_that_cannot_be_traced():
+    doubled = partition(POSITIVE, [1, 2]).map(lambda x: np.asarray(x) * 2)
+    assert_array_equal(combine(doubled), np.where(np.arange(7)[:, None] < 3, POSITIVE * 2, 0))
+
+
+def test_equality_is_elementwise_and_false_in_rows_of_no_component():
+    r = partition(np.array([0, 1, 2, 0, 0]), [1, 3])
+    assert combine(r == 0).tolist() == [True, False, False, True, False]
+    assert combine(np.array([0, 2]) != r).tolist() == [False, True, False, True, False]
+    assert combine((r == r * r) & ~(r == 0)).tolist() == [False, True, False, False, False]
+    assert r != "text" and r in {r}
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(r == r)
