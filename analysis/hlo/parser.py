@@ -50,7 +50,7 @@ class _Child:
         reply = None
         try:
             with contextlib.suppress(BrokenPipeError):
-                text = source.text.encode(errors="replace")
+                text = source.bytecode or source.text.encode(errors="replace")
                 worker.write_frame(self._requests, source.is_stablehlo, text)
             reply = worker.read_frame(self._replies)
             if reply is None:
@@ -101,7 +101,7 @@ def parse(source: Source) -> bytes:
         return payload
     message = payload.decode(errors="replace")
     found = (_MLIR_DIAGNOSTIC if source.is_stablehlo else _HLO_DIAGNOSTIC).findall(message)
-    if found:
+    if found and not source.bytecode:
         # The HLO parser first says that it tried two readings of an operand, then why each failed.
         line, cause = next((d for d in found if not d[1].startswith("cannot parse as")), found[0])
         raise _error_at(source, int(line or 0), cause)

@@ -84,7 +84,8 @@ def load_hlo(text: str | bytes, filename: str = "<hlo>") -> HloProgram:
     """Reads HLO text, or the StableHLO that `jax.jit(f).lower(...).as_text()` prints.
 
     `HloModule`, `ENTRY`, `ROOT`, `%`, operand types and even the computation's braces are optional,
-    and the module may sit in a Markdown fence. Bytes are UTF-8, or UTF-16 with a byte-order mark.
+    and the module may sit in a Markdown fence. Bytes are UTF-8, UTF-16 with a byte-order mark, or
+    MLIR's bytecode.
     Reports place an operation as `filename:line (instruction)`. StableHLO's lines are lost, and 0.
 
     An operation that the reader does not know, such as a cuBLAS call or a constant printed as

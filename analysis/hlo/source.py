@@ -4,17 +4,18 @@ import codecs
 import dataclasses
 import re
 
+from analysis.hlo import dialects
+from analysis.hlo.dialects import blank
 from analysis.hlo.errors import HloError
 
 MAX_TEXT_SIZE = 256 * 2**20
 """The longest text accepted, in characters or bytes."""
 
-# Printers leave out the values of large constants, and XLA's parser would invent some. As calls
-# to an unknown target such constants can be analysed, and cannot be run by mistake.
-_ELIDED_HLO = re.compile(r"\bconstant\(\s*\{\s*\.\.\.\s*\}\s*\)")
-_ELIDED_STABLEHLO = re.compile(r"stablehlo\.constant dense_resource<__elided__> :")
-ELIDED_CONSTANT = "elided_constant"
-
+_MLIR_BYTECODE = b"ML\xefR"
+_LOG_PREFIX = re.compile(r"^[IWEF]\d{4} [\d:.]+ +\d+ [\w.-]+:\d+\] ?", re.MULTILINE)
+_QUOTES = r"""["']{3}"""
+_HEADER = re.compile(rf'^[ \t]*(?:.*R"\w*\([ \t]*|.*{_QUOTES})?(HloModule)[ \t]', re.MULTILINE)
+_END_OF_LITERAL = re.compile(rf'^[ \t}}]*(\)\w*"|{_QUOTES})', re.MULTILINE)
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _ODD_SPACE = re.compile("[\f\v\xa0\u2000-\u200b\u202f\u3000\ufeff]")
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~).*$", re.MULTILINE)
@@ -33,10 +34,11 @@ _DEFINITION = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Text that is ready for one of jaxlib's parsers."""
+    """Text that is ready for one of jaxlib's parsers, or else MLIR's `bytecode`."""
 
     text: str
     is_stablehlo: bool
+    bytecode: bytes = b""
 
     def definitions(self) -> list[tuple[str, int]]:
         """The name and line of each HLO instruction that starts a line or follows a brace."""
@@ -61,6 +63,8 @@ def clean(text: str | bytes) -> Source:
     if len(text) > MAX_TEXT_SIZE:
         raise HloError(f"the text is {len(text):,} long, over the limit of {MAX_TEXT_SIZE:,}")
     if isinstance(text, bytes):
+        if text.startswith(_MLIR_BYTECODE):
+            return Source("", is_stablehlo=True, bytecode=text)
         is_utf16 = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = text.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
     if control := _CONTROL_CHARACTER.search(text):
@@ -69,16 +73,11 @@ def clean(text: str | bytes) -> Source:
             f"at offset {control.start()}"
         )
     text = _ODD_SPACE.sub(" ", text.replace("\r\n", "\n").replace("\r", "\n"))
-    text = _inside_fence(text)
+    text = _LOG_PREFIX.sub("", _inside_fence(text))
     if _STABLEHLO.search(_without_comments(text)):
-        text = _ELIDED_STABLEHLO.sub(f"stablehlo.custom_call @{ELIDED_CONSTANT}() : () ->", text)
-        return Source(text, is_stablehlo=True)
+        return Source(dialects.stablehlo(text, _without_comments(text)), is_stablehlo=True)
 
-    text = _HASH_COMMENT.sub("", text)
-    text = _ELIDED_HLO.sub(
-        lambda match: f'custom-call(), custom_call_target="{ELIDED_CONSTANT}"' + _blank(match[0]),
-        text,
-    )
+    text = dialects.hlo(_one_module(_HASH_COMMENT.sub("", text)))
     code = _without_comments(text)
     if not code.strip():
         raise HloError("the input is empty: it holds no HLO")
@@ -90,6 +89,18 @@ def clean(text: str | bytes) -> Source:
     return Source(text, is_stablehlo=False)
 
 
+def _one_module(text: str) -> str:
+    """Drops what comes before `HloModule`, and the end of a string literal that it may be in."""
+    if "HloModule" not in text or not (headers := list(_HEADER.finditer(text))):
+        return text
+    if len(headers) > 1:
+        line = text.count("\n", 0, headers[1].start()) + 1
+        raise HloError("a second module begins here; read each one by itself", line)
+    start = headers[0].start(1)
+    end = _END_OF_LITERAL.search(text, start)
+    return blank(text[:start]) + text[start : end.start(1) if end else None]
+
+
 def _inside_fence(text: str) -> str:
     """Keeps only the first Markdown block that holds a module, if there are any blocks."""
     parts = _FENCE.split(text)
@@ -98,12 +109,8 @@ def _inside_fence(text: str) -> str:
         return text
     marks = (_DEFINITION, _STABLEHLO)
     chosen = next((i for i in blocks if any(mark.search(parts[i]) for mark in marks)), 1)
-    return _blank("".join(parts[:chosen])) + parts[chosen]
+    return blank("".join(parts[:chosen])) + parts[chosen]
 
 
 def _without_comments(text: str) -> str:
-    return _STRING_OR_COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else _blank(m[0]), text)
-
-
-def _blank(text: str) -> str:
-    return "\n" * text.count("\n")
+    return _STRING_OR_COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else blank(m[0]), text)

@@ -40,9 +40,9 @@ def _serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-    def parse(is_stablehlo: bool, text: str) -> bytes:
+    def parse(is_stablehlo: bool, text: bytes) -> bytes:
         if not is_stablehlo:
-            return _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+            return _hlo.hlo_module_from_text(text.decode()).as_serialized_hlo_module_proto()
         return _jax.mlir.mlir_module_to_xla_computation(
             text, use_tuple_args=False, return_tuple=False
         ).as_serialized_hlo_module_proto()
@@ -50,7 +50,7 @@ def _serve() -> None:
     write_frame(sys.stdout.buffer, True, b"")  # Ready: from here on, a crash is the text's fault.
     while request := read_frame(sys.stdin.buffer):
         try:
-            reply = True, parse(request[0], request[1].decode())
+            reply = True, parse(request[0], request[1])
         except UnicodeDecodeError as error:  # The message quotes a part of a character.
             reply = False, bytes(error.object)
         except (RuntimeError, ValueError, MemoryError) as error:

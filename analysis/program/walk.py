@@ -55,7 +55,6 @@ _LIBRARIES = {
     "mosaic_gpu": "a Mosaic kernel",
     "triton_kernel_call": "a Triton kernel",
 }
-_HLO_PRODUCTS = frozenset({"dot", "ragged-dot", "scaled-dot"})
 
 
 def _jaxprs_run(name: str, params: Params) -> list[core.Jaxpr]:
@@ -97,14 +96,14 @@ def _opaque_product(name: str, params: Params) -> Refusal | None:
     if name != "opaque_hlo":
         return None
     target = str(params["name"])
-    if target in _HLO_PRODUCTS:
-        return Refusal(f"JAX has no product with the operands or the algorithm of this `{target}`")
     for prefix, library in _LIBRARIES.items():
         if target.startswith(prefix):
             return Refusal(
                 f"it is already a call of {library} (`{target}`)",
                 "read the module that XLA dumps before its optimisations",
             )
+    if params["multiplies"]:
+        return Refusal(f"it is, or is inside, a `{target}` that the HLO reader does not implement")
     return None
 
 

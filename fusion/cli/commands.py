@@ -30,7 +30,7 @@ examples:
   gemm-fusion explain dump                       rank a dump's modules by bytes saved
   gemm-fusion doctor                             versions, the GPU, which back ends work
 """
-_SUFFIXES = (".hlo", ".mlir", ".stablehlo", ".txt")
+_SUFFIXES = (".hlo", ".mlir", ".mlirbc", ".stablehlo", ".txt")
 
 
 class _Failure(Exception):

@@ -1,5 +1,6 @@
 """The HLO reader, checked against NumPy and against the functions that JAX printed as HLO."""
 
+import io
 import itertools
 import textwrap
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import analysis
 from analysis.hlo import HloError, load_hlo, source
 
 PRODUCT = """\
@@ -59,6 +61,12 @@ FORMS = {
     "crlf and mark": "\ufeff" + PRODUCT.replace("\n", "\r\n"),
     "indented": textwrap.indent(PRODUCT, "\t\xa0 "),
     "fenced": f"Run\n```sh\nls\n```\non this:\n```hlo\n{PRODUCT}```\nWhy is it slow?",
+    "metadata of another release": PRODUCT.replace(
+        "={0}", '={0}, metadata={op_name="{" creation_pass_id=3}, outer_dimension_partitions={2}'
+    ),
+    "logged": textwrap.indent(PRODUCT, "I0102 09:00:00.000001    12 dump.cc:3] "),
+    "after prose": "It's this one:\n" + PRODUCT,
+    "in a string literal": f'const char* text = R"({PRODUCT})";\nRun(text);',
     "utf-8": PRODUCT.encode("utf-8-sig"),
     "utf-16": PRODUCT.encode("utf-16"),
 }
@@ -339,6 +347,12 @@ func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
 }
 """
 BAD_INPUT = {
+    "two modules": (PRODUCT + PRODUCT, 8, "a second module"),
+    "two entries": (
+        STABLEHLO.replace("main", "f") + STABLEHLO.replace("main", "g"),
+        None,
+        "@f, @g",
+    ),
     "empty": (" \n// nothing\n", None, "empty"),
     "binary": (b"\x7fELF\x02\x01\x00", None, "binary"),
     "prose": ("module.hlo", None, "expected HLO or StableHLO text, found 'module.hlo'"),
@@ -354,7 +368,7 @@ BAD_INPUT = {
     "unplaced": (PRODUCT.replace("[3,4]", "[3,-1]"), 5, "invalid syntax, in `w = f32"),
     "abort": (entry("p = f32[] parameter(1)"), 3, "invalid parameter number"),
     "stablehlo": (STABLEHLO.replace("abs", "abz"), 2, "'stablehlo.abz' is unknown"),
-    "no main": (STABLEHLO.replace("main", "f"), None, "`main` function"),
+    "no function": ("module {\n}", 1, "`main`"),
 }
 
 
@@ -390,3 +404,75 @@ def test_depth_is_not_bound_by_the_recursion_limit():
     assert primitives(load_hlo(nested_calls(depth=1500, calls_each=1))) == ["neg"]
     chain = [f"v{i + 1} = f32[] negate(v{i})" for i in range(1500)]
     assert primitives(load_hlo(entry("v0 = f32[] parameter(0)", *chain))) == ["neg"] * 1500
+
+
+# Modules as other tools write them.
+
+MATRIX = "tensor<2x2xf32>"
+DOT = (
+    f"stablehlo.dot_general %a, %b, contracting_dims = [1] x [0] : ({MATRIX}, {MATRIX}) -> {MATRIX}"
+)
+
+
+def function(header, body=f"%y = {DOT}", arguments=f"%a: {MATRIX}, %b: {MATRIX}"):
+    return f"func.func {header}({arguments}) -> {MATRIX} {{\n{body}\nreturn %y : {MATRIX}\n}}\n"
+
+
+def lowered_product():
+    return jax.jit(lambda a, b: jnp.matmul(a, b)).lower(*[np.ones((2, 2), "f")] * 2).compiler_ir()
+
+
+def bytecode():
+    lowered_product().operation.write_bytecode(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+CALL = f"%y = func.call @inner(%a, %b) : ({MATRIX}, {MATRIX}) -> {MATRIX}"
+ENTRIES = {
+    "named as its module": lambda: f"module @forward {{\n{function('@forward')}}}",
+    "quoted": lambda: function('private @"a/b c"'),
+    "after its callee": lambda: function("@inner") + function("@outer", CALL),
+    "beside an unused helper": lambda: function("private @unused") + function("@outer"),
+    "generic": lambda: (
+        lowered_product().operation.get_asm(print_generic_op_form=True).replace("main", "layer")
+    ),
+    "bytecode": bytecode,
+    "exported": lambda: (
+        jax.export.export(jax.jit(jnp.matmul))(*[np.ones((2, 2), "f")] * 2).mlir_module_serialized
+    ),
+}
+
+
+@pytest.mark.parametrize("write", ENTRIES.values(), ids=ENTRIES)
+def test_the_entry_of_a_stablehlo_module_is_found(write):
+    a, b = integers(2, 2), integers(2, 2, seed=1)
+    np.testing.assert_array_equal(load_hlo(write())(a, b), a @ b)
+
+
+def test_a_constant_in_a_resource_is_read_or_else_elided():
+    a, b = integers(2, 2), integers(2, 2, seed=1)
+    body = f"%b = stablehlo.constant dense_resource<weight> : {MATRIX}\n%y = {DOT}"
+    text = function("@forward", body, f"%a: {MATRIX}")
+    blob = (
+        f'{{-# dialect_resources: {{ builtin: {{ weight: "0x04000000{b.tobytes().hex()}" }} }} #-}}'
+    )
+    np.testing.assert_array_equal(load_hlo(text + blob)(a), a @ b)
+    assert analysis.analyze(load_hlo(text)).fusions
+    with pytest.raises(HloError, match="values were left out"):
+        load_hlo(text)(a)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "why"),
+    [
+        ('"__cublas$lt$matmul$f8"', "already a call of cuBLAS"),
+        ('"__cudnn$fmhaSoftmax", api_version=API_VERSION_UNSPECIFIED', "already a call of cuDNN"),
+        ('"Mine", called_computations={product}', "inside, a `Mine`"),
+        ('"Mine"', None),
+    ],
+)
+def test_a_product_that_the_reader_cannot_open_is_mentioned(attributes, why):
+    call = f"y = f32[2,4] custom-call(x), custom_call_target={attributes}"
+    text = PRODUCT.replace("ENTRY main", "product") + entry("x = f32[2,3] parameter(0)", call)
+    found = [(r.source, why in r.why) for r in analysis.analyze(load_hlo(text)).declined]
+    assert found == ([("<hlo>:10 (y)", True)] if why else [])
