@@ -32,6 +32,7 @@ test-slow: $(DEV)
 lint: $(DEV)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
+	$(dir $(shell $(PYTHON) -c "import sys; print(sys.executable)"))lint-imports --no-cache
 	$(PYTHON) -m mypy
 
 bench: $(DEV)

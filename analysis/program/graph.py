@@ -21,6 +21,8 @@ for _package in ("analysis", "fusion", "pallas_kernels"):
 
 # The name of the call primitive that `fusion.fuse` puts around a function.
 REGION = "fuse"
+# The primitives that are matrix products.
+PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "grouped_dot"})
 # That of the call by which one device's program leaves some work to XLA's partitioner.
 PARTITIONED = "partitioned"
 

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from jax.extend import core
 
-from analysis.program.graph import PARTITIONED, REGION, Graph, Op
+from analysis.program.graph import PARTITIONED, PRODUCTS, REGION, Graph, Op
 from analysis.reasons import Refusal
-from analysis.rules import products
 
 type Params = Mapping[str, object]
 
@@ -114,7 +113,7 @@ def has_products(jaxpr: core.Jaxpr) -> bool:
     """Whether a jaxpr multiplies matrices, at any depth."""
     if jaxpr not in _HAS_PRODUCTS:
         _HAS_PRODUCTS[jaxpr] = any(
-            eqn.primitive.name in products.NAMES
+            eqn.primitive.name in PRODUCTS
             or _opaque_product(eqn.primitive.name, eqn.params) is not None
             or any(map(has_products, _jaxprs_run(eqn.primitive.name, eqn.params)))
             for eqn in jaxpr.eqns
@@ -125,7 +124,7 @@ def has_products(jaxpr: core.Jaxpr) -> bool:
 def _products_within(op: Op) -> Iterator[Op]:
     for jaxpr in filter(has_products, _jaxprs_run(op.name, op.params)):
         for inner in Graph(jaxpr).ops:
-            if inner.name in products.NAMES:
+            if inner.name in PRODUCTS:
                 yield inner
             yield from _products_within(inner)
 

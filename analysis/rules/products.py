@@ -12,10 +12,10 @@ from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, FP8, I8, I32, DType, holds, is_float
 from analysis.ir.index import Index, flatten, unflatten
 from analysis.ir.nodes import Node, convert, unwidened
-from analysis.program.graph import Op
+from analysis.program.graph import PRODUCTS, Op
 from analysis.reasons import Refusal
 
-NAMES = frozenset({"dot_general", "ragged_dot_general", "grouped_dot"})
+NAMES = PRODUCTS
 
 # The role of one axis of an array: a coordinate, and which of its digits.
 type Role = tuple[str, int]

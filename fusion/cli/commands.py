@@ -148,7 +148,7 @@ def _explain_file(options: argparse.Namespace) -> None:
 def _modules(folder: pathlib.Path) -> list[pathlib.Path]:
     """XLA dumps each module many times. Before its optimisations, the products are still dots."""
     files = sorted(
-        file for file in folder.rglob("*") if file.suffix in _SUFFIXES and file.is_file()
+        file for file in folder.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file()
     )
     return [file for file in files if file.name.endswith("before_optimizations.txt")] or files
 

@@ -14,10 +14,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from fusion import targets
+from fusion import fallback, targets
 from fusion.compat import slice_in_dim
 from fusion.options import Options
-from fusion.region import fallback
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch, split_copy
 

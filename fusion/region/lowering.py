@@ -16,14 +16,14 @@ from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, evaluate
 from analysis.reasons import Refusal
 from fusion import compat as fusion_compat
-from fusion import targets
+from fusion import fallback, targets
 from fusion.meshes import runs
 from fusion.options import NotFusedError, Options
 from fusion.plan import candidates, record
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
-from fusion.region import fallback, primitive
+from fusion.region import primitive
 from pallas_kernels import backends
 from pallas_kernels.triton import launch
 
