@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from typing import Any
 
 from analysis import dtypes
 from analysis.dtypes import F32
+from analysis.grow import limits
 from analysis.ir.gemm import GemmFusion, Loop, Result
 from analysis.ir.guard import Guard
 from analysis.ir.index import Index, Var, coordinate, substitute, unflatten
-from analysis.ir.nodes import Apply, Node, convert, unwidened
+from analysis.ir.nodes import Apply, Load, Node, convert, unwidened
 from analysis.ir.pointers import as_digits, digit_sizes
 from analysis.ir.terms import find
 
@@ -43,7 +43,7 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
     sizes = digit_sizes((fusion.loops, fusion.results), "b", fusion.b)
     loops, results = as_digits((fusion.loops, fusion.results), "b", sizes)
 
-    def varies(roots: Any, digit: str) -> bool:
+    def varies(roots: object, digit: str) -> bool:
         return any(var.name == digit for var in find(roots, Var))
 
     def is_summed(result: Result, digit: str) -> bool:
@@ -63,13 +63,14 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
     if len(owners["b"]) == len(sizes):
         return fusion
     owners["m"]["m"], owners["n"]["n"] = fusion.m, fusion.n
-    extents: dict[str, Any] = {name: math.prod(own.values()) for name, own in owners.items()}
+    extents = {name: math.prod(own.values()) for name, own in owners.items()}
     values: dict[str, Index] = {}
     for name, own in owners.items():
         parts = unflatten(coordinate(name, extents[name]), list(own.values()))
         values.update(zip(own, parts, strict=True))
     loops, results = substitute((loops, results), values)
-    return dataclasses.replace(fusion, loops=loops, results=results, **extents)
+    b, r, m, n = extents.values()
+    return dataclasses.replace(fusion, loops=loops, results=results, b=b, r=r, m=m, n=n)
 
 
 def widen_fp8(fusion: GemmFusion) -> GemmFusion:
@@ -103,4 +104,4 @@ def split_loop(loop: Loop) -> tuple[Loop, ...]:
     for start, stop in itertools.pairwise(sorted(cuts)):
         lhs, rhs = substitute((loop.lhs, loop.rhs), {"k": coordinate("k", stop - start) + start})
         stretches.append(Loop(stop - start, lhs, rhs))
-    return tuple(stretches)
+    return tuple(stretches) if len(find(stretches, Load)) <= limits.COPIED_LOADS else (loop,)

@@ -38,6 +38,10 @@ class Downstream:
         self._sources = {first.output: frozenset({first})}
         self._depth = {first.output: 0}
         self._late: set[Value] = set()  # Values that exist only once the kernel has finished.
+        self._foreign: set[Value] = (
+            set()
+        )  # Values of later products, which would have to run first.
+        self._awaited: set[Value] = set()  # Those of them that the epilogue reads.
         # The devices' partial products are summed before anything else is done with them.
         self._unseen = set() if support.summed_axes(first) else set(first.output.users)
         for index in range(position + 1, min(position + limits.LOOKAHEAD, len(ops))):
@@ -54,6 +58,8 @@ class Downstream:
             if is_sibling := self._is_sibling(op):
                 self.products.append(op)
                 self._hold(op.output, frozenset({op}), 0)
+            elif op.name in products.NAMES or not self._foreign.isdisjoint(op.inputs):
+                self._foreign.update(op.outputs)
             return is_sibling
         self._unseen.discard(op)
         self.waiting.add(op)
@@ -65,6 +71,7 @@ class Downstream:
             self.blocked[op] = refusal
             return False
         self.ops.append(op)
+        self._awaited |= self._foreign.intersection(op.inputs)
         if op.name in reductions.KINDS:
             self._late.add(op.output)
         else:
@@ -79,8 +86,8 @@ class Downstream:
             self.met |= sources
 
     def _depth_of(self, op: Op, held: Sequence[Value]) -> int:
-        # After a product, a movement changes where a value goes and not its expression.
-        own = 0 if op.name in movement.PUSH else limits.depth(op)
+        # After a product, a movement leaves the expression as it is. A reshape deepens the address.
+        own = 2 * (op.name == "reshape") if op.name in movement.PUSH else limits.depth(op)
         return own + max(self._depth[value] for value in held)
 
     def _is_sibling(self, op: Op) -> bool:
@@ -105,6 +112,9 @@ class Downstream:
             return Refusal("kernels do not write arrays of 4-bit elements")
         if len(self.ops) == limits.OPERATIONS or self._depth_of(op, held) > limits.DOWNSTREAM_DEPTH:
             return limits.TOO_LARGE
+        awaited = self._awaited | self._foreign.intersection(op.inputs)
+        if len(awaited) > len(self.products) + limits.LATER_PRODUCTS:
+            return Refusal("it also needs a later product, whose own kernel can do it")
         if op.name in movement.PULL:
             if op.name not in movement.PUSH or op.output.size > sum(v.size for v in op.inputs):
                 return Refusal("it does not take each element of the product to one place")

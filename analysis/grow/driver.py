@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, MutableMapping
-from typing import Any
 
 from jax.extend.core import Primitive
 
@@ -99,7 +98,7 @@ def _decide[T](
 def fuse_products[T](
     graph: Graph,
     choose: Callable[[Grow], tuple[Growth, T]],
-    decisions: MutableMapping[Hashable, Any],
+    decisions: MutableMapping[Hashable, Decision[T] | Refusal],
 ) -> tuple[list[Fused[T]], list[Reason]]:
     """Rewrites `graph`, and returns its fusions and the products that were left.
 

@@ -126,7 +126,8 @@ class _Grower:
             wanted = [*groups, first_elements(self.site, op)]
             if (new := self._folds_for(wanted)) and new != folds:
                 self.start(new)
-                if op in (attempt := self.follow()).absorbed:
+                is_small = len(find(self.loop, Load)) <= limits.COPIED_LOADS
+                if is_small and op in (attempt := self.follow()).absorbed:
                     folds, best, groups = new, attempt, wanted
                 else:
                     self.start(folds)

@@ -19,6 +19,9 @@ OPERATIONS = 96  # In an epilogue, and again in what comes before each operand a
 # A value is evaluated once for each way in which it is indexed, and each butterfly doubles those.
 EVALUATIONS = 256
 OPERAND_LOADS, EPILOGUE_LOADS = 32, 8  # Loads that absorbing may add.
+# Folding an axis, or cutting k, copies the operands. It is done only while they have so few loads.
+COPIED_LOADS = 64
+LATER_PRODUCTS = 2  # Whose results an epilogue may wait for, beyond one for each of its own.
 # Kernels are emitted by recursion, so this bounds the longest path through an expression.
 UPSTREAM_DEPTH, DOWNSTREAM_DEPTH = 48, 64
 USERS = 8  # Estimates tell no larger number of users apart.

@@ -25,6 +25,8 @@ from typing import Any
 
 from analysis.ir.terms import Term, rewrite
 
+_LONGEST_TEXT = 200
+
 
 class Atom(Term):
     """An integer that a map cannot take apart any further."""
@@ -177,7 +179,13 @@ class Index(Term):
 
     def grouped(self) -> str:
         simple = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset
-        return str(self) if simple else f"({self})"
+        return self._text if simple else f"({self._text})"
+
+    @functools.cached_property
+    def _text(self) -> str:
+        """A numerator's text. Each reshape can double it, so a long one is left out."""
+        text = str(self)
+        return text if len(text) <= _LONGEST_TEXT else f"f({', '.join(sorted(self.names))})"
 
     def __str__(self) -> str:
         parts = [str(a) if s == 1 else f"{s}*{a}" for a, s in self.terms]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 import scipy.special
+from numpy.typing import ArrayLike
 
 from analysis import dtypes
 from analysis.rules.elementwise import LIBRARY
@@ -26,7 +26,9 @@ _NOT_IN_NUMPY = {
     "round": _round_away,
     "fma": lambda x, y, z: (np.float64(x) * y + z).astype(np.float32),
 }
-MATH: dict[str, Any] = {f: _NOT_IN_NUMPY.get(f) or getattr(np, f) for f in (*LIBRARY, "fma")}
+MATH: dict[str, Callable[..., np.ndarray]] = {
+    f: _NOT_IN_NUMPY.get(f) or getattr(np, f) for f in (*LIBRARY, "fma")
+}
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -52,7 +54,7 @@ class Buffer:
             reached = f"{places.min()} to {places.max()}"
             raise IndexError(f"a kernel reached elements {reached} of an array of {self.flat.size}")
 
-    def read(self, places: Any, mask: Any) -> np.ndarray:
+    def read(self, places: ArrayLike, mask: ArrayLike) -> np.ndarray:
         """The elements at `places`, and zero where masked."""
         places, mask = np.broadcast_arrays(places, mask)
         self._check(chosen := places[mask])
@@ -60,7 +62,7 @@ class Buffer:
         result[mask] = self.flat[chosen]
         return result
 
-    def write(self, places: Any, values: np.ndarray, mask: Any) -> None:
+    def write(self, places: ArrayLike, values: np.ndarray, mask: ArrayLike) -> None:
         if self.written is None or values.dtype != self.flat.dtype:
             raise TypeError(f"a kernel stored {values.dtype} in an input, or in {self.flat.dtype}")
         places, values, mask = np.broadcast_arrays(places, values, mask)

@@ -15,7 +15,6 @@ import collections
 import dataclasses
 import functools
 import math
-from typing import Any
 
 from analysis import dtypes
 from analysis.dtypes import BF16, BOOL, F16, F32, FP8, I32, U8, DType
@@ -42,7 +41,7 @@ class _Register:
 class Numerics:
     """Lowers the nodes under `roots`. With `native_fp8`, the emitter converts 8-bit floats."""
 
-    def __init__(self, roots: Any, native_fp8: bool = False) -> None:
+    def __init__(self, roots: object, native_fp8: bool = False) -> None:
         self._native_fp8 = native_fp8
         self._done: dict[Node, _Register] = {}
         self._uses = collections.Counter(child for term in walk(roots) for child in term.children)
@@ -70,7 +69,7 @@ class Numerics:
     def indices[T](self, roots: T) -> T:
         """Index maps and guards, with the integers that they read lowered."""
 
-        def rule(term: Any) -> Any:
+        def rule(term: Term) -> Term | None:
             if isinstance(term, Read) and isinstance(term.value, Node):
                 return term.rebuilt(self.wide(term.value), term.lo, term.hi)
             return None

@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 
 import fusion
 from analysis import dtypes
-from analysis.dtypes import BF16, BOOL, E4M3, F16, F32, I8, I32, U4, U32, bits, is_float
+from analysis.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, I8, I32, U4, U32, bits, is_float
 from analysis.rules.elementwise import LIBRARY, TABLE
 from fusion import oracle
 from tests.support import h100, harness
@@ -47,7 +47,13 @@ SPELLINGS = {
 }
 
 # What JAX traces, but XLA cannot run on a CPU.
-NO_REFERENCE = {BF16: {"fma"}, F16: {"fma"}, E4M3: {"fma", *LIBRARY}, BOOL: {"add_any"}}
+NO_REFERENCE = {
+    BF16: {"fma"},
+    F16: {"fma"},
+    E4M3: {"fma", *LIBRARY},
+    E5M2: {"fma", *LIBRARY},
+    BOOL: {"add_any"},
+}
 
 
 def spellings(name):

@@ -1,0 +1,146 @@
+"""A value that a comparison or a maximum sees has the same bits wherever it is computed.
+
+Each program has an invariant that holds under any rounding, so no tolerance can hide a fault.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusion
+from tests.support import harness
+from tests.support.harness import ON_GPU, arrays, on_each_backend
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+SLOW_F16, SLOW_F32 = (pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("f16", "f32"))
+
+
+def run(fn, specs):
+    lowered = jax.jit(fn).lower(*(args := arrays(specs)))
+    assert harness.kernels(lowered), "no kernel was launched"
+    return jax.device_get(lowered.compile()(*args))
+
+
+def fuse(fn):
+    return fusion.fuse(fn, backend="triton", strict=True, interpret=not ON_GPU)
+
+
+def count(mask):
+    """How many of each row hold, by a product whose prologue can absorb the comparison."""
+    return mask.astype(BF16) @ jnp.ones((mask.shape[1], 8), BF16)
+
+
+def is_top(z):
+    return z == z.max(1, keepdims=True)
+
+
+def at_least_third(z):
+    return z >= lax.top_k(z, 3)[0][:, -1:]
+
+
+def at_segment_maximum(z):
+    segments = jnp.arange(z.shape[1]) % 2
+    return z == jax.ops.segment_max(z.T, segments, 2)[segments].T
+
+
+# Masks that hold somewhere in every row.
+FOUND = {
+    "maximum": lambda s, b: is_top(jax.nn.gelu(s + b)),
+    "minimum_widened": lambda s, b: is_top(-(s * b).astype(F32)),
+    "sum_widened": lambda s, b: is_top((s + b).astype(F32)),
+    "narrowed_and_widened": lambda s, b: is_top((s.astype(F32) / 3).astype(BF16).astype(F32)),
+    "multiply_add": lambda s, b: is_top(s * s + b),
+    "top_k": lambda s, b: at_least_third(jnp.exp(s * b)),
+    "segment_maximum": lambda s, b: at_segment_maximum(jnp.tanh(s) * b),
+    "spelt_twice": lambda s, b: jnp.sin(s) * b == (jnp.sin(s) * b).max(1, keepdims=True),
+    "moved": lambda s, b: (z := jax.nn.sigmoid(s))[:, ::-1] <= z.T.min(0)[:, None],
+}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", SLOW_F16, SLOW_F32])
+def test_a_prologue_finds_the_element_that_xla_picked(dtype):
+    def counts(inputs, b):
+        return {name: count(FOUND[name](s, b)) for name, s in zip(FOUND, inputs, strict=True)}
+
+    fused = fuse(lambda b, *inputs: counts(inputs, b))
+    found = run(fused, f"{dtype}[32]" + f" {dtype}[64,32]" * len(FOUND))
+    assert not [name for name, counted in found.items() if counted.min() < 1]
+
+
+ACTIVATIONS = {
+    "sum": lambda y, b: y + b,
+    "sum_widened": lambda y, b: (y + b).astype(F32),
+    "quotient": lambda y, b: (y - b) / 0.03,
+    "capped": lambda y, b: 300 * jnp.tanh(y.astype(F32) / 7) + b,
+}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", SLOW_F32])
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_xla_finds_the_element_that_an_epilogue_picked(activation, dtype):
+    def fn(x, w, b):
+        z = activation(y := x @ w, b)
+        return y, is_top(z).sum(1), jax.nn.softmax(z).astype(F32).sum(1)
+
+    _, tops, total = run(fuse(fn), f"{dtype}[64,32] {dtype}[32,48] {dtype}[48]")
+    assert tops.min() >= 1
+    np.testing.assert_allclose(total, 1, atol=0.02)
+
+
+POOLS = {
+    "max": lambda x, w, b: jax.nn.silu(x @ w + b).max(0),
+    "min_of_a_sum": lambda x, w, b: (x @ w + b).astype(F32).min(1),
+    "window": lambda x, w, b: jnp.tanh(x @ w * 0.1).reshape(16, 4, 48).max(1),
+    "before_a_product": lambda x, w, b: (jnp.exp(x * 0.3)[:, None] + x[:8]).max(1) @ w,
+}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", SLOW_F32])
+@pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+def test_the_gradient_of_an_extreme_is_finite(pool, dtype):
+    """It divides by how many elements equal the extreme, which the forward pass found."""
+
+    def gradients(*args):
+        inside = fuse(jax.grad(lambda *args: pool(*args).sum(), (0, 1)))(*args)
+        result, pull = jax.vjp(fuse(pool), *args)
+        return inside, pull(jnp.ones_like(result))
+
+    found = run(gradients, f"{dtype}[64,32] {dtype}[32,48] {dtype}[48]")
+    assert all(np.isfinite(g.astype(F32)).all() for g in jax.tree.leaves(found))
+
+
+@on_each_backend
+def test_a_stored_product_is_rounded_before_a_sum_takes_it(backend):
+    def fn(x, w, scale, b):
+        z = x @ w * scale
+        return z, z + b
+
+    args = arrays("f32[64,32] f32[32,48] f32[48] f32[48]")
+    z, total = harness.run(fn, *args, backend=backend, absorbs="mul add").result
+    harness.assert_same(total, z + args[3])
+
+
+def test_what_no_comparison_sees_is_still_repeated():
+    def fn(s, v):
+        z = jnp.tanh(s)
+        return z @ v, z.sum(1)
+
+    (kernel,) = fusion.explain(fn, *arrays("bf16[64,32] bf16[32,8]"), backend="triton").fusions
+    assert "tanh" in kernel.absorbed
+
+
+def test_a_report_says_why_an_observed_value_stays_outside():
+    args = arrays("bf16[64,32]")
+    report = fusion.explain(lambda s: count(is_top(jnp.tanh(s))), *args, backend="triton")
+    (stop,) = (stop for stop in report.fusions[0].stops if stop.primitive == "tanh")
+    assert "computed once" in stop.why
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_one_addition_is_rebuilt_for_the_backward_pass(dtype):
+    layer = fuse(lambda a, b, w: jax.nn.relu(a[:, None] + b) @ w)
+    args = arrays(f"{dtype}[9,32] {dtype}[11,32] {dtype}[32,8]")
+    kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(layer, *args)[1], *args))
+    assert sum(x.size for x in kept) == sum(x.size for x in args)
