@@ -6,9 +6,10 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
+from analysis.dtypes import BOOL, is_float
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import ZERO, flatten
-from analysis.ir.nodes import Apply, Load, Node, constant, convert
+from analysis.ir.nodes import Apply, Load, Node, constant, convert, select
 from analysis.program.graph import Op, Value
 from analysis.rules import elementwise, movement
 from analysis.rules.movement import Coordinates
@@ -25,6 +26,19 @@ def rounded(node: Node) -> Node:
     return node if is_rounded else Apply(node.dtype, "stored", (node,), ())
 
 
+def _masked(op: Op, args: Sequence[Node]) -> Node | None:
+    """An array times a mask of its shape, as a select. So XLA has it, which hides a masked NaN."""
+    for mask, node, other in zip(op.inputs, args, args[::-1], strict=True):
+        cast = mask.op
+        if cast is None or cast.name != "convert_element_type" or cast.inputs[0].dtype != BOOL:
+            continue
+        if is_float(mask.dtype) and op.inputs[0].shape == op.inputs[1].shape:
+            if isinstance(node, Apply) and node.op == "convert":
+                return select(node.args[0], other, 0)
+            return select(node.compare("ne", 0), other, 0)
+    return None
+
+
 def apply(op: Op, args: Sequence[Node]) -> Node:
     """The elementwise operation `op` on one element of each operand."""
     if op.name in elementwise.IDENTITIES:
@@ -33,6 +47,8 @@ def apply(op: Op, args: Sequence[Node]) -> Node:
         return convert(args[0], op.output.dtype)
     if op.name in elementwise.CASTS:
         return Apply(op.output.dtype, elementwise.CASTS[op.name], tuple(args), ())
+    if op.name == "mul" and (masked := _masked(op, args)):
+        return masked
     params = tuple(int(op.params[name]) for name in elementwise.TABLE[op.name].params)
     if op.name == "reduce_precision" and elementwise.has_format(op.output.dtype, *params):
         return rounded(args[0])

@@ -105,8 +105,9 @@ def _rescaled_exp_sum(
 def _one_hot_sum(
     axes: tuple[int, ...], weight: jax.Array, x: jax.Array, *shifts: jax.Array
 ) -> jax.Array:
-    total, count = jnp.sum(weight * x, axes), jnp.sum(weight, axes)
-    return functools.reduce(lambda t, shift: t - count * jnp.squeeze(shift, axes), shifts, total)
+    picked = jnp.sum(jnp.where(weight != 0, x, 0), axes, keepdims=True)
+    shifted = jnp.squeeze(functools.reduce(jnp.subtract, shifts, picked), axes)
+    return jnp.where(jnp.max(weight, axes) != 0, shifted, 0)
 
 
 def _label_axis(

@@ -122,6 +122,14 @@ def test_a_stored_product_is_rounded_before_a_sum_takes_it(backend):
     harness.assert_same(total, z + args[3])
 
 
+def test_a_mask_hides_what_it_hides_from_xla():
+    def fn(x, w, keep):
+        return jnp.log(jnp.where(keep, jnp.abs(x @ w) + 1, 0)) * keep
+
+    result = harness.run(fn, "f32[8,16] f32[16,24] pred[8,24]", backend="triton", absorbs="mul")
+    assert np.isfinite(result.result).all()
+
+
 def test_what_no_comparison_sees_is_still_repeated():
     def fn(s, v):
         z = jnp.tanh(s)
