@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=BACKENDS, default="auto")
     add("--no-flags", action="store_true", help="leave out XLA under its experimental flags")
     add("--torch-mode", default="default", help="such as max-autotune-no-cudagraphs")
+    add("--seed", type=int, default=0, help="of the drawn programs")
     add("--rounds", type=int, default=5)
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="processes that compile")
     add("--seconds", type=float, default=3600, help="start no compilation after this long")
@@ -129,6 +130,8 @@ def _line(record: Record) -> str:
         parts.append(f"WRONG {name} ({record['contenders'][name]['difference']:.2g})")
     for name, error in results.errors(record).items():
         parts.append(f"FAILED {name}: {error.strip()[-160:]!r}")
+    if record.get("description") and (results.is_slower(record) or results.is_faulty(record)):
+        parts.append(record["description"])
     return "  ".join(parts + [warning[:200] for warning in results.unbuilt(record)[:1]])
 
 
@@ -181,10 +184,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     with tempfile.TemporaryDirectory() as scratch:
         found = _measure(
-            [Task(section, name, *settings, scratch) for section, name in rows], options
+            [Task(section, name, *settings, scratch, options.seed) for section, name in rows],
+            options,
         )
     faulty = ["/".join(row) for row, record in found.items() if results.is_faulty(record)]
     print(f"Wrote {options.out}." + (f" Wrong or failed: {', '.join(faulty)}." if faulty else ""))
+    slower = [name for (_, name), record in found.items() if results.is_slower(record)]
+    print(f"Over 3% and 2 µs slower than jax.jit: {', '.join(slower) or 'none'}.")
     if not options.no_report and (options.docs or size == "full"):
         report.write(found, options.docs or report.DOCS)
     return 1 if faulty else 0

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import fusion
+from benchmarks import drawn
 from benchmarks.extras import EXTRAS
 from benchmarks.results import BASELINE, FIRST_CALL, OURS, XLA_FLAGS
 from benchmarks.workloads import F32, WORKLOADS, Draw, Workload, catalogue, int4_group
@@ -30,6 +31,7 @@ SECTIONS: dict[str, tuple[str, ...]] = {
     "splits": ("dsplit", "dsplit_dot", *_COPIES),
     "int4": tuple(f"int4_{rows}" for rows in _INT4_ROWS),
     "extras": tuple(EXTRAS),
+    "drawn": tuple(f"drawn_{number}" for number in range(120)),
     "models": (*_MODELS, *(name + FIRST_CALL for name in _MODELS)),
 }
 # Roughly by the time they take to compile. These start first, so that none is the last to end.
@@ -52,6 +54,7 @@ class Task:
     torch_mode: str = "default"
     rounds: int = 5
     scratch: str = ""
+    seed: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Case:
         tolerance: the largest relative difference of a right result. That of bf16 programs which
             round in different places is a few times 2**-8.
         result: the part of the output to compare.
+        description: what the program is, where its name does not say.
         donated: the positions of donated arguments, whose new values are the last results.
     """
 
@@ -92,6 +96,7 @@ class Case:
     tolerance: float = 0.02
     result: Callable[[Any], Any] = lambda output: output
     donated: tuple[int, ...] = ()
+    description: str = ""
 
 
 def _pair(fn: Callable[..., Any]) -> dict[str, Contender]:
@@ -139,6 +144,24 @@ def _reference(task: Task) -> Case:
     tolerance = 0.05 if task.section == "steps" else case.tolerance
     donated = catalogue.DONATED.get(task.name, ())
     return dataclasses.replace(case, tolerance=tolerance, donated=donated)
+
+
+def _drawn(task: Task) -> Case:
+    number = int(task.name.removeprefix("drawn_"))
+    program = drawn.program(task.seed, number)
+    if task.size == "small":
+        sizes = {axis: size % 7 + 2 for axis, size in program.sizes.items()}
+        program = dataclasses.replace(program, sizes=sizes)
+    # A quarter meet XLA's second pass of GEMM fusion, which is the default from JAX 0.12.1.
+    options = {XLA_FLAGS["XLA v2"]: True} if task.flags and number % 4 == 3 else None
+    contenders = {
+        name: dataclasses.replace(contender, options=options)
+        for name, contender in _pair(program.run).items()
+    }
+    text = f"seed {task.seed}, {program}" + " under XLA v2" * bool(options)
+    return Case(
+        program.args, contenders, program.flops, 0.05, donated=program.donated, description=text
+    )
 
 
 def _dsplit(task: Task) -> Case:
@@ -204,6 +227,7 @@ def build(task: Task) -> Case:
     builders: dict[str, Callable[[Task], Case]] = {
         **dict.fromkeys(catalogue.SUBJECTS, _reference),
         "workloads": _workload,
+        "drawn": _drawn,
         "splits": _split,
         "int4": _int4,
         "extras": lambda task: _plain_case(EXTRAS[task.name], task),

@@ -79,6 +79,7 @@ def _choices(fn: Callable[..., Any], args: tuple, backend: str) -> Record:
     report = fusion.explain(fn, *args, backend=backend)
     fusions = [
         {"name": f.name, "backend": f.backend, "config": str(f.config), "expected": f.seconds}
+        | {"measured": f.measured, "unmeasured": f.unmeasured}
         for f in report.fusions
     ]
     return {"fusions": fusions, "declined": [str(reason) for reason in report.declined]}
@@ -143,7 +144,9 @@ def _programs(
         for name, future in futures.items():
             with _failure_into(entries[name]):
                 if case.contenders[name].fuse:
-                    entries[name] |= _choices(case.contenders[name].fn, own[name], task.backend)
+                    fn = case.contenders[name].fn
+                    jitted = jax.jit(fn, donate_argnums=case.donated) if case.donated else fn
+                    entries[name] |= _choices(jitted, own[name], task.backend)
                 if program := future.result():
                     programs[name] = program
     return programs
@@ -181,6 +184,7 @@ def prepare(task: Task) -> Callable[[], Record]:
     memory.give_back()
     record = {
         "environment": environment(task),
+        "description": case.description,
         "flops": case.flops,
         "tolerance": case.tolerance,
         "contenders": entries,

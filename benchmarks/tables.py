@@ -178,6 +178,24 @@ def extras(found: Results) -> str:
     return _table(header, rows, records.values())
 
 
+def drawn(found: Results) -> str:
+    records = results.section(found, "drawn").values()
+    timed = [(s, r) for r in records if (s := results.speedup(r, clock="wall_seconds"))]
+    if not timed:
+        return ""
+    speedups = [speedup for speedup, _ in timed]
+    fused = sum(bool(record["contenders"][OURS].get("fusions")) for _, record in timed)
+    rows = [
+        ["With a kernel", str(fused)],
+        ["Wrong or failed", str(sum(map(results.is_faulty, records)))],
+        ["Over 3% and 2 µs slower than `jax.jit`", str(sum(map(results.is_slower, records)))],
+        ["Speed-up, geometric mean", _ratio(statistics.geometric_mean(speedups))],
+        ["Speed-up, least", _ratio(min(speedups))],
+        ["Speed-up, greatest", _ratio(max(speedups))],
+    ]
+    return _table([f"of {len(records)} programs", ""], rows, records)
+
+
 def models(found: Results) -> str:
     records, rows = results.section(found, "models"), []
     for name in sorted(name for name in records if not name.endswith(FIRST_CALL)):
@@ -193,5 +211,6 @@ def models(found: Results) -> str:
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
-    table.__name__: table for table in (workloads, peers, costs, splits, int4, extras, models)
+    table.__name__: table
+    for table in (workloads, peers, costs, splits, int4, extras, drawn, models)
 } | {subject: functools.partial(_marked, subject) for subject in SUBJECTS if subject != "workloads"}

@@ -5,8 +5,13 @@ from __future__ import annotations
 import dataclasses
 import os
 
+import jax
+
 BACKENDS = ("auto", "mosaic", "triton")
 MEASURE_VARIABLE = "FUSION_MEASURE"
+
+SETTING = jax.make_user_context(None)
+"""The options of `enable`, or None. JAX keeps what it traces and compiles apart for each value."""
 
 
 class NotFusedError(RuntimeError):

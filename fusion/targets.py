@@ -91,5 +91,9 @@ def explicit_mesh(avals: Iterable[jax.core.AbstractValue]) -> jax.sharding.Abstr
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
+def has_mesh(avals: Iterable[jax.core.AbstractValue]) -> bool:
+    return any(not aval.sharding.mesh.empty for aval in avals if hasattr(aval, "sharding"))
+
+
 def is_explicit(avals: Iterable[jax.core.AbstractValue]) -> bool:
     return explicit_mesh(avals) is not None

@@ -18,14 +18,12 @@ from fusion import failures, targets
 from fusion.hook import compat
 from fusion.hook.compat import Lowered, Request
 from fusion.meshes import regions
+from fusion.options import SETTING as SETTING
 from fusion.options import KernelBuildWarning, Options
 from fusion.plan import record
 from fusion.plan.planner import Plan, collecting_later, make_plan
 from fusion.region import primitive
 from pallas_kernels.device import H100
-
-SETTING = jax.make_user_context(None)
-"""The options of `enable`, or None. JAX keeps what it traces and compiles apart for each value."""
 
 # A product that an H100 could finish sooner than this is lost in the cost of launching anything.
 _LEAST_SECONDS = 1e-6

@@ -95,10 +95,22 @@ def alignment(growth: Growth) -> float:
     )
 
 
-def _is_vector_product(growth: Growth) -> bool:
-    """XLA does a product with one row or one column as a reduction, with its operands fused in."""
-    sizes = [array.size for array in growth.operands]
-    return not growth.fusion.partition and growth.product.size * growth.fusion.k in sizes
+def _is_elementwise(growth: Growth) -> bool:
+    """Whether XLA does a product without the tensor cores, with its operands fused in.
+
+    One with a single row or column becomes a reduction, and one with k = 1 a multiplication.
+    """
+    fusion, sizes = growth.fusion, [array.size for array in growth.operands]
+    is_thin = fusion.k == 1 or growth.product.size * fusion.k in sizes
+    is_wide = dtypes.bits(min((array.dtype for array in fusion.inputs), key=dtypes.bits)) >= 16
+    return is_thin and is_wide and not fusion.partition
+
+
+def paid_seconds(growth: Growth, passes: Mapping[str, float]) -> float:
+    """The time of those `pass_seconds` that XLA cannot fuse into the product itself."""
+    if not _is_elementwise(growth):
+        return sum(passes.values())
+    return passes.get("epilogue", 0) if growth.fusion.k > 1 else 0
 
 
 def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
@@ -123,14 +135,11 @@ def left_seconds(passes: Mapping[str, float], absorbed: Set[str], split_k: int =
 def seconds(growth: Growth, device: Device) -> float:
     """All that XLA would do. Erring on the fast side keeps doubtful cases with XLA."""
     fusion, extra = growth.fusion, pass_seconds(growth, device)
-    if (
-        _is_vector_product(growth)
-        and dtypes.bits(min((a.dtype for a in fusion.inputs), key=dtypes.bits)) >= 16
-    ):
+    if _is_elementwise(growth):
         work = timing.overlapped(
             timing.least_bytes(fusion) / device.bandwidth, fusion.flops * 70 / device.flops
         )
-        return timing.LAUNCH + work + extra.get("epilogue", 0)
+        return timing.LAUNCH + work + paid_seconds(growth, extra)
     slowdown = 14.0 if fusion.exact else fusion.operand_type.itemsize / 2
     if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
         slowdown = 2.4

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from analysis import dtypes
 from analysis.grow.driver import Grow
@@ -18,6 +18,7 @@ from analysis.program.graph import Op
 from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion.plan import baseline
+from fusion.plan.neighbours import Costs
 from pallas_kernels import backends
 from pallas_kernels.config import Config, MosaicConfig
 from pallas_kernels.cost import timing
@@ -92,25 +93,24 @@ def automatic(
     grow: Grow,
     usable: Sequence[str],
     device: Device,
-    beside: Callable[[Growth], float],
+    costs: Costs,
     limit: float,
     slack: float = 1,
 ) -> list[Candidate]:
     """Each back end on each choice of parts that could be fast enough.
 
     Args:
-        beside: the seconds that a kernel would cost the operations around it.
         limit, slack: parts are passed over if they cannot take less than `limit`, or than `slack`
             times the best so far.
     """
     whole = grow(PARTS)
-    passes = baseline.pass_seconds(whole, device)
+    passes = costs.passes
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             absorbed = PARTS - set(left)
             growth = grow(absorbed)
-            around = beside(growth)
+            around = costs.beside(growth)
             if around + baseline.left_seconds(passes, absorbed) + floor(growth, device) > limit:
                 continue
             for backend in usable:

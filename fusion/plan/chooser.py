@@ -19,6 +19,7 @@ from analysis.reasons import Refusal
 from fusion.options import Options
 from fusion.plan import baseline, candidates, consensus, tuning_cache
 from fusion.plan.candidates import Candidate as Candidate
+from fusion.plan.neighbours import Costs
 from fusion.plan.referee import Referee, Verdict
 from fusion.plan.tuning_cache import Entry
 from fusion.trials.excerpt import Alternative
@@ -124,7 +125,7 @@ class Chooser:
 
     def __init__(self, options: Options, device: Device, referee: Referee) -> None:
         self._options, self._device, self._referee = options, device, referee
-        self._rankings: dict[Hashable, list[Candidate]] = {}
+        self._rankings: dict[Hashable, tuple[list[Candidate], float]] = {}
 
     def choose(self, graph: Graph, grow: Grow) -> tuple[Growth, Choice]:
         """The kernel for a product of `graph`. Raises `Refusal` to leave the product to XLA."""
@@ -132,8 +133,10 @@ class Chooser:
         usable, note = _usable(whole, self._options, self._device)
         pick = _PICK.get() or self._tuned(whole.fusion.digest)
         if grow.signature not in self._rankings:
-            self._rankings[grow.signature] = self._rank(grow, usable, offer_all=pick is not None)
-        ranked = self._rankings[grow.signature]
+            costs = Costs(grow, self._device, [graph.inputs[i] for i in self._referee.donated])
+            ranking = self._rank(grow, usable, costs, offer_all=pick is not None)
+            self._rankings[grow.signature] = ranking, costs.xla
+        ranked, xla = self._rankings[grow.signature]
         if pick:
             verdict = Verdict(unmeasured="fusion.autotune chose")
         else:
@@ -151,7 +154,7 @@ class Chooser:
             note = ""
         else:
             note = note or "its arrays or its tiles are too large for a Mosaic kernel"
-        times = chosen.seconds, baseline.seconds(whole, self._device)
+        times = chosen.seconds, xla
         return chosen.growth, Choice(
             chosen.config, self._device, self._options, *times, note, measured, verdict.unmeasured
         )
@@ -165,18 +168,20 @@ class Chooser:
         )
         return Entry(**agreed).pick if agreed else None
 
-    def _rank(self, grow: Grow, usable: Sequence[str], offer_all: bool) -> list[Candidate]:
+    def _rank(
+        self, grow: Grow, usable: Sequence[str], costs: Costs, offer_all: bool
+    ) -> list[Candidate]:
         """The candidates, led by the one to take if nothing is measured."""
         whole, device = grow(PARTS), self._device
         if self._options.backend != "auto":
             return candidates.forced(whole, usable, device)
-        xla = baseline.seconds(whole, device)
+        xla = costs.xla
         limit = _limit(whole, xla, device)
         if offer_all:
             bounds = math.inf, math.inf
         else:
             bounds = (limit, 1.0) if self._referee.is_idle else (_DOUBT * xla, _DOUBT)
-        ranked = candidates.automatic(grow, usable, device, lambda growth: 0.0, *bounds)
+        ranked = candidates.automatic(grow, usable, device, costs, *bounds)
         place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, ranked))
         ranked.insert(place, Candidate(whole, None, xla, whole.fusion.digest))
         sparing = _sparing_memory(ranked, whole, xla) if device.measured else []

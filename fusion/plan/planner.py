@@ -17,7 +17,7 @@ from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import scans
+from fusion.plan import overall, scans
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
 from fusion.targets import Target
@@ -89,9 +89,12 @@ def make_plan(
         while True:
             decided = dict(known)
             plan = draft(referee, chooser, decided)
+            objection = None
+            if plan.fused and not (referee.is_idle or referee.has_questions):
+                objection = overall.objection(referee, Graph(jaxpr, inline), plan.graph, plan.fused)
             if not referee.has_questions:
                 known.update(decided)
-                return plan
+                return left_to_xla(objection) if objection else plan
             referee.measure()
 
     if refusal := failures.unsupported_jax(options) or target.refusal:

@@ -237,6 +237,16 @@ def report_of(plans: Sequence[Plan]) -> Report:
     return Report(fusions, declined, fusions[0].device if fusions else gpu or H100, gpu is None)
 
 
+def _donated_types(top: core.Jaxpr) -> set[str]:
+    """What a jitted function donates. Lowering too knows these arguments only by their types."""
+    return {
+        str(var.aval)
+        for eqn in top.eqns
+        for var, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if is_donated
+    }
+
+
 def explain(
     fn: Callable[..., Any],
     *args: Any,
@@ -256,6 +266,7 @@ def explain(
     gpu = targets.present() if device is None else targets.named(device)
     asked = Options(backend, measure=measure)
     top, spread = sharded.program_to_plan(*tracing.trace_with_arrays(fn, args, kwargs), asked)
+    given_up = _donated_types(top)
     fusions: list[PlannedFusion] = []
     declined: list[Reason] = []
     decisions: dict[Options, dict[Hashable, Any]] = {}
@@ -270,7 +281,8 @@ def explain(
             elif op.name == "shard_map":
                 partitioned = _is_partitioned(op, op.params["jaxpr"])
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
-        plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}))
+        donated = [i for i, aval in enumerate(jaxpr.in_avals) if str(aval) in given_up]
+        plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}), donated)
         fusions.extend(_planned(fused, () if around else plan.graph.inputs) for fused in plan.fused)
         declined.extend(plan.declined)
         return plan.graph

@@ -18,6 +18,7 @@ from analysis.grow.cut import cheapest_stores
 from analysis.grow.site import is_fusible_by_xla
 from analysis.program.graph import Graph, Op, Value
 from analysis.rules import products, support
+from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
 
 # Bounds that keep an excerpt about the size of a layer's part.
 _MOST_NEIGHBOURS, _LOOKAHEAD = 64, 200
@@ -126,6 +127,8 @@ def _bind(op: Op, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Applies an operation to one device's shards, as if they were whole arrays."""
     if op.name == "pvary":
         return operands
+    if op.primitive is grouped_dot_p:  # As itself it would get a kernel, even outside `fuse`.
+        return [grouped_dot_reference(*operands, **op.params)]
     params = dict(op.params)
     params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
     if op.output.shape != op.output.aval.shape:

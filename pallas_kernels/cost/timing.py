@@ -6,14 +6,20 @@ import functools
 import math
 from collections.abc import Iterator
 
-from analysis.ir.gemm import GemmFusion
+from analysis import dtypes
+from analysis.ir import pointers
+from analysis.ir.gemm import Array, GemmFusion
+from analysis.ir.index import Index
+from analysis.ir.nodes import Load
+from analysis.ir.terms import find
 from pallas_kernels.config import Config
 from pallas_kernels.device import Device
 from pallas_kernels.tiling.outputs import linear_part
 from pallas_kernels.tiling.schedule import ceil_div
 
 _FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
-_MERGING = 1.5
+_SECTOR = 32  # Bytes.
+_MERGING = 1.5  # Further traffic for each byte of a sector that is written in parts.
 LAUNCH = 1.8e-6  # The least that any kernel takes.
 
 
@@ -103,6 +109,38 @@ def rewritten_bytes(fusion: GemmFusion) -> float:
     return _MERGING * sum(size for size, row in rows if row % 16 and row > 512)
 
 
+def _used_bytes(fusion: GemmFusion, address: Index, itemsize: float) -> float:
+    """How much of a sector one block uses, where the rest belongs to other batch elements."""
+    spans = {"m": fusion.m, "n": fusion.n, "k": fusion.k, "b": fusion.b, "r": fusion.r}
+    steps = {
+        part.stride: (name, part.count)
+        for name, extent in spans.items()
+        for part in pointers.fragments(address, name, extent) or ()
+        if part.count > 1
+    }
+    run = 1
+    while run in steps and run * itemsize < _SECTOR:
+        name, count = steps[run]
+        if name in "br":
+            return run * itemsize
+        run *= count
+    return _SECTOR
+
+
+@functools.lru_cache(maxsize=64)
+def interleaved_bytes(fusion: GemmFusion) -> float:
+    """Extra traffic for arrays whose sectors each hold parts of several batch elements."""
+
+    def waste(array: Array, address: Index) -> float:
+        used = _used_bytes(fusion, address, dtypes.bits(array.dtype) / 8)
+        return array.nbytes * (_SECTOR / used - 1)
+
+    loads = {load.array: load.address for load in find((fusion.loops, fusion.results), Load)}
+    read = sum(waste(fusion.inputs[number], address) for number, address in loads.items())
+    stored = (result for result in fusion.results if result.writes and not result.reduction)
+    return read + (1 + _MERGING) * sum(waste(r.array, r.writes[0].address) for r in stored)
+
+
 def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
     """The partial sums or reductions that a kernel leaves for XLA to finish."""
     if config.split_k > 1:
@@ -128,6 +166,7 @@ def finish(
 ) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
-    moved = least_bytes(fusion) + rewritten_bytes(fusion) + _partial_bytes(fusion, config)
+    moved = least_bytes(fusion) + rewritten_bytes(fusion) + interleaved_bytes(fusion)
+    moved += _partial_bytes(fusion, config)
     memory = moved / (bandwidth * device.bandwidth)
     return start + overlapped(compute, memory) + helpers(fusion, config, device)

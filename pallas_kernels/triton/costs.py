@@ -36,6 +36,9 @@ _THIN = (
     (32, 32),
 )
 
+# Instructions' worth of time for an element of a TF32 operand that is not stored along k.
+# The tensor cores take no other order, so it goes through registers and shared memory once more.
+_TRANSPOSING = 11
 
 FIT = {
     "clock": 0.386, "bandwidth": 0.89, "start": 1.07, "exact": 20.0, "mma": 6.04,
@@ -129,6 +132,9 @@ def work(fusion: GemmFusion) -> Work:
                     load.address, bits, ((axis, fusion.extents[axis]), ("k", loop.extent))
                 )
                 size += share * bits / 8
+                if fusion.operand_type == F32 and not fusion.exact:
+                    along_k = vector_bytes(load.address, bits, (("k", loop.extent),))
+                    cost += share * _TRANSPOSING * (along_k < width)
                 cost += share * (
                     0 if width == 16 and bits > 4 else 10 if width < 4 or bits == 4 else 3
                 )

@@ -18,7 +18,7 @@ import pytest
 import fusion
 from analysis.program.graph import Graph
 from fusion import stopwatch, targets
-from fusion.plan import referee, tuning_cache
+from fusion.plan import overall, referee, tuning_cache
 from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
@@ -136,6 +136,24 @@ def test_equal_sites_are_timed_once_even_across_threads_and_under_a_profiler(wat
         reports = list(threads.map(lambda _: report(branches, args), range(2)))
     assert [[f.measured for f in r.fusions] for r in reports] == [[(0.5, 1.0)] * 3] * 2
     assert len(watch.trials) <= 2
+
+
+def test_a_plan_whose_kernels_win_alone_but_lose_together_goes_to_xla(watch, monkeypatch):
+    def stopwatch_(calls, device):
+        return watch(calls, device) | ({"the plan": 2.0} if "the plan" in calls else {})
+
+    monkeypatch.setattr(overall, "_CLEAR_WIN", 0)
+    monkeypatch.setattr(stopwatch, "queued", stopwatch_)
+    reasons = report(two_layers).declined
+    assert len(reasons) == 2 and all("the whole function measured" in r.why for r in reasons)
+
+
+def test_enable_does_not_fuse_the_trials_own_programs(watch, monkeypatch):
+    built, build = [], backends.build
+    monkeypatch.setattr(backends, "build", lambda *args: built.append(args) or build(*args))
+    with fusion.enable(backend="triton", interpret=True):
+        report()
+    assert len(built) == len(watch.trials) == 1
 
 
 def test_an_interrupt_loses_no_finished_trial(watch, cache, monkeypatch):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import cases, contest, goals, report, results
+from benchmarks import cases, contest, drawn, goals, report, results
 from benchmarks.cases import SECTIONS, Case, Contender, Task
 from benchmarks.models import MODELS
 from benchmarks.workloads import WORKLOADS, catalogue
@@ -157,6 +157,16 @@ def test_each_contender_gives_the_baselines_types_at_full_size(section):
             for c in checked
         )
         assert others and all(other == baseline for other in others)
+
+
+def test_drawn_programs_are_varied_and_return_what_they_donate():
+    programs = [drawn.program(5, number) for number in range(40)]
+    assert programs[3] != drawn.program(6, 3) and len(set(map(str, programs))) == 40
+    assert {p.mode for p in programs} == {"forward", "gradient", "update"}
+    assert len({p.dtype for p in programs}) == 3 and max(len(p.layers) for p in programs) > 2
+    for program in [p for p in programs if p.donated][:3]:
+        args = jax.eval_shape(program.args)
+        assert jax.eval_shape(program.run, *args)[1:] == args[2:]
 
 
 def test_the_demo_prints_its_plan_and_checks_the_kernel(capsys):
