@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -58,7 +59,8 @@ class Outcome:
 
 def _free_bytes(device: jax.Device) -> float:
     stats = device.memory_stats() or {}
-    return stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0) or float("inf")
+    # An allocator that reserves nothing reports no limit.
+    return (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0)
 
 
 def _require(size: int, device: jax.Device) -> None:
