@@ -1,17 +1,16 @@
-"""The arguments of `fuse`, and its errors."""
+"""The arguments of `fuse` and `enable`, and their errors."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 
 import jax
 
 BACKENDS = ("auto", "mosaic", "triton")
 MEASURE_VARIABLE = "FUSION_MEASURE"
-
-SETTING = jax.make_user_context(None)
-"""The options of `enable`, or None. JAX keeps what it traces and compiles apart for each value."""
 
 
 class NotFusedError(RuntimeError):
@@ -45,3 +44,14 @@ def _measures_by_default() -> bool:
     if text.lower() not in ("", "0", "1", "false", "true"):
         raise ValueError(f"{MEASURE_VARIABLE} must be 0 or 1, not {text!r}.")
     return text.lower() not in ("0", "false")
+
+
+ENABLED = jax.make_user_context(None)
+"""The options of `enable`, or None. JAX keeps what it traces and compiles apart for each value."""
+
+
+@contextlib.contextmanager
+def plain_jit() -> Iterator[None]:
+    """Makes this thread's `jit` ignore `enable`, as it must wherever it stands for XLA."""
+    with ENABLED(None):
+        yield

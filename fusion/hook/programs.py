@@ -18,8 +18,7 @@ from fusion import failures, targets
 from fusion.hook import compat
 from fusion.hook.compat import Lowered, Request
 from fusion.meshes import regions
-from fusion.options import SETTING as SETTING
-from fusion.options import KernelBuildWarning, Options
+from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
 from fusion.plan.planner import Plan, collecting_later, make_plan
 from fusion.region import primitive
@@ -49,13 +48,15 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _is_large(product: core.JaxprEqn) -> bool:
-    arrays = [atom.aval for atom in (*product.invars[:2], *product.outvars)]
-    sizes = [getattr(aval, "size", None) for aval in arrays]
-    if not all(isinstance(size, int) for size in sizes):
+    lhs, rhs, result = (atom.aval for atom in (*product.invars[:2], *product.outvars))
+    if not all(isinstance(aval.size, int) for aval in (lhs, rhs, result)):
         return False
-    # The three sizes multiply to (b * m * n * k) ** 2 * b, which errs on the large side.
-    flops = 2 * math.isqrt(math.prod(aval.size for aval in arrays))
-    moved = sum(aval.size * aval.dtype.itemsize for aval in arrays)
+    if product.primitive.name != "dot_general":  # XLA multiplies every row by every group.
+        flops = 2 * lhs.shape[0] * max(rhs.size, result.size)
+    else:
+        (summed, _), _ = product.params["dimension_numbers"]
+        flops = 2 * result.size * math.prod(lhs.shape[axis] for axis in summed)
+    moved = sum(aval.size * aval.dtype.itemsize for aval in (lhs, rhs, result))
     return max(flops / H100.flops, moved / H100.bandwidth) >= _LEAST_SECONDS
 
 
@@ -121,7 +122,7 @@ def _lower_regions(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[P
 
 
 def _lower(request: Request) -> Lowered:
-    jaxpr, options = request.jaxpr, SETTING.value
+    jaxpr, options = request.jaxpr, ENABLED.value
     if options is None:
         return _lower_regions(request, jaxpr)[0]
     if refusal := _reason_to_skip(request, options):
@@ -129,7 +130,7 @@ def _lower(request: Request) -> Lowered:
         plans = plans or (_declined(jaxpr, options, refusal) if LISTENERS else [])
     elif has_products(jaxpr):
         # What the planner compiles on the way, to time XLA for example, is plain.
-        with SETTING(None):
+        with plain_jit():
             lowered, plans = _lower_regions(request, primitive.around(jaxpr, options))
     else:
         return request.lower(jaxpr)

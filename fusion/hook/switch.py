@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 
 from fusion.hook import programs
-from fusion.options import Options
+from fusion.options import ENABLED, Options
 
 
 def _switch_to(options: Options | None) -> contextlib.AbstractContextManager[None]:
     """Changes the setting at once, and returns a context that changes it back as it ends."""
-    earlier = programs.SETTING.get_global()
-    programs.SETTING.set_global(options)
+    earlier = ENABLED.get_global()
+    ENABLED.set_global(options)
     return _Restoring(earlier)
 
 
@@ -23,10 +23,10 @@ class _Restoring(contextlib.AbstractContextManager[None]):
         pass
 
     def __exit__(self, *exception: object) -> None:
-        programs.SETTING.set_global(self._earlier)
+        ENABLED.set_global(self._earlier)
 
     def __repr__(self) -> str:
-        options = programs.SETTING.get_global()
+        options = ENABLED.get_global()
         return f"Fusion is on, with backend={options.backend!r}." if options else "Fusion is off."
 
 

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
+import numpy as np
 
 from analysis.program.graph import Op
 from analysis.rules import elementwise
@@ -194,8 +195,7 @@ def _along(param: str) -> Rule:
     """For a primitive that works along the axis or axes of one parameter."""
 
     def rule(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
-        axes = op.params[param]
-        return _aligned(op, held, wanted, *([axes] if isinstance(axes, int) else axes))
+        return _aligned(op, held, wanted, *np.ravel(op.params[param]))
 
     return rule
 

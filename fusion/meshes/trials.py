@@ -16,6 +16,7 @@ from jax import lax
 from fusion.meshes import compat, crossing
 from fusion.meshes.specs import Grid, Spec
 from fusion.meshes.traffic import collective_bytes
+from fusion.options import plain_jit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ def moved_bytes(product: Product, inside: tuple[Spec, ...] | None) -> int:
         return pin(lax.dot_general(pin(lhs, 0), pin(rhs, 1), product.numbers, None, dtype), 2)
 
     *operands, result = shardings(product.specs)
-    with compat.only_mesh(crossing.NO_MESH):
+    with compat.only_mesh(crossing.NO_MESH), plain_jit():
         jitted = jax.jit(multiply, in_shardings=tuple(operands), out_shardings=result)
         lowered = jitted.lower(*product.types[:2])
         return collective_bytes(lowered.compile({"xla_backend_optimization_level": 0})).total()

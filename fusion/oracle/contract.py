@@ -26,6 +26,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from analysis.api import close_over_static
+from fusion.options import plain_jit
 from fusion.oracle import liberties
 from fusion.oracle.rules import cast, is_float, widen
 from fusion.oracle.runs import Interpreter, Runs, rounding_error, spread
@@ -108,6 +109,7 @@ def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
     return jax.tree.unflatten(tree, outputs)
 
 
+@plain_jit()
 def check(
     fn: Callable[..., Any],
     args: Sequence[Any],

@@ -9,9 +9,8 @@ from jax.extend import core
 
 from analysis.program.walk import has_products
 from fusion import failures, targets
-from fusion.hook import programs
 from fusion.meshes import regions
-from fusion.options import Options
+from fusion.options import Options, plain_jit
 from fusion.region import primitive
 
 
@@ -35,7 +34,7 @@ def program_to_plan(
     args = [jax.typeof(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
     is_spread = any(_is_spread(getattr(x, "sharding", None)) for x in args) or _names_a_mesh(jaxpr)
     if is_spread and has_products(jaxpr) and jax.config.jax_use_shardy_partitioner:
-        with programs.SETTING(None):
+        with plain_jit():
             local = failures.attempt(
                 "fusing a sharded function",
                 Options(),

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from fusion import compat, stopwatch
-from fusion.options import SETTING
+from fusion.options import plain_jit
 from fusion.trials import stand_ins, turns
 from fusion.trials.excerpt import Alternative, Excerpt
 from fusion.trials.progress import Progress
@@ -92,12 +92,12 @@ class _Runner:
     def _on[T](self, threads: ThreadPoolExecutor, action: Callable[[], T]) -> Future[T]:
         def run() -> T:
             with (
-                SETTING(None),
                 jax.default_device(self._device),
                 jax.enable_x64(self._x64),
                 jax.debug_nans(False),
                 jax.debug_infs(False),
                 jax.transfer_guard("allow"),
+                plain_jit(),
             ):
                 return action()
 

@@ -12,6 +12,7 @@ import jax
 
 from fusion import stopwatch, targets
 from fusion.api import fuse
+from fusion.options import plain_jit
 from fusion.report import markup
 from fusion.report.explaining import spell_bytes, spell_seconds
 from fusion.tuning import comparison
@@ -87,6 +88,7 @@ def _setting(interpret: bool) -> str:
     return f"On {jax.default_backend()} there are no kernels, so XLA ran both versions."
 
 
+@plain_jit()
 def benchmark(
     fn: Callable[..., Any],
     *args: Any,

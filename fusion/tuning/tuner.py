@@ -23,7 +23,7 @@ import jax
 
 from fusion import stopwatch, targets
 from fusion.api import fuse
-from fusion.options import KernelBuildWarning
+from fusion.options import KernelBuildWarning, plain_jit
 from fusion.plan import chooser, tuning_cache
 from fusion.plan.candidates import Candidate, shortlist
 from fusion.plan.tuning_cache import Entry
@@ -217,6 +217,7 @@ def _first_line(problem: object) -> str:
     return str(problem).partition("\n")[0][:400] or type(problem).__name__
 
 
+@plain_jit()
 def autotune(
     fn: Callable[..., Any],
     *args: Any,
