@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.source_info_util import NameStack
 
 from analysis import dtypes
 
@@ -85,9 +86,10 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
     return not any(isinstance(s, jax.sharding.Sharding) for s in shardings) and not any(layouts)
 
 
-def is_library(jaxpr: Jaxpr) -> bool:
-    """Whether a jaxpr is that of one of JAX's own functions, which only its debug text tells."""
-    return jax.__path__[0] in jaxpr.debug_info.func_src_info
+def scopes_and_transforms(stacks: Sequence[NameStack]) -> tuple[list[str], list[str]]:
+    """The names in some name stacks, by kind. The classes of the two kinds are private."""
+    parts = [(type(part).__name__ == "Scope", part.name) for s in stacks for part in s.stack]
+    return [n for is_scope, n in parts if is_scope], [n for is_scope, n in parts if not is_scope]
 
 
 def mesh_axes(aval: Any) -> tuple[tuple[str, ...], ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from analysis import compat, dtypes
-
-# Source lines are the user's, never this library's.
-for _package in ("analysis", "fusion", "pallas_kernels"):
-    source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[2] / _package))
+from analysis.program import places
 
 # The name of the call primitive that `fusion.fuse` puts around a function.
 REGION = "fuse"
@@ -87,7 +83,7 @@ class Op:
 
     @property
     def line(self) -> str:
-        return source_info_util.summarize(self.source)
+        return places.line(self.source)
 
     def connect(self) -> Op:
         for value in self.inputs:
@@ -208,14 +204,11 @@ class Graph:
         for eqn in jaxpr.eqns:
             source = eqn.source_info
             if caller is not None:
-                source = source.replace(
-                    name_stack=caller.name_stack + source.name_stack,
-                    traceback=caller.traceback if keep_line else source.traceback,
-                )
+                own = source.replace(traceback=None) if keep_line else source
+                source = places.called_from(own, caller)
             inputs = read(eqn.invars)
             if (body := self._inline(eqn)) is not None:
-                # JAX traces its own functions once, so their lines name whoever called them first.
-                outputs = self._read(body, inputs, source, keep_line or compat.is_library(body))
+                outputs = self._read(body, inputs, source, keep_line)
             else:
                 outputs = self._append(eqn, inputs, source)
             env.update(zip(eqn.outvars, outputs, strict=True))

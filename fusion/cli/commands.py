@@ -14,7 +14,8 @@ from analysis.hlo import HloError, load_hlo
 from analysis.hlo.source import MAX_TEXT_SIZE
 from fusion.cli import doctor, running
 from fusion.options import BACKENDS
-from fusion.report.explaining import Report, explain, spell_bytes
+from fusion.report.explaining import Report, explain
+from fusion.report.spelling import spell_bytes
 from pallas_kernels.device import KNOWN
 
 _EXAMPLES = """\

@@ -235,6 +235,8 @@ def _fault(want: Expected, result: ArrayLike, baseline: ArrayLike | None) -> str
     if not jnp.issubdtype(dtype, jnp.inexact):
         distance = np.abs(got.astype(np.float64) - want.value.astype(np.float64))
         wrong = np.where(want.allowance == 0, got != want.value, distance > want.allowance)
+        if baseline is not None:
+            wrong &= got != _numeric(baseline)
         return f"{wrong.sum()} of {got.size} are wrong; {example(wrong)}" if wrong.any() else None
 
     base = want.value if baseline is None else _numeric(baseline)

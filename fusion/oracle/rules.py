@@ -263,7 +263,8 @@ def apply(eqn: core.JaxprEqn, *xs: Any) -> list[Any]:
     elif name in MOVEMENTS:
         results = MOVEMENTS[name](*xs, **eqn.params)
     elif name == "reduce_precision":
-        results = reduce_precision(*xs, **eqn.params, dtype=dtype_of(eqn.invars[0]))
+        bits = eqn.params["exponent_bits"], eqn.params["mantissa_bits"]
+        results = reduce_precision(xs[0], *bits, dtype_of(eqn.invars[0]))
     elif name in _FLOAT_RULES and all(map(is_float, dtypes)):
         results = _FLOAT_RULES[name](*xs, **eqn.params)
     elif name in _INTEGER_RULES and all(map(_fits_int64, dtypes)):

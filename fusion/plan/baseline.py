@@ -80,12 +80,6 @@ def passes(growth: Growth) -> dict[str, float]:
     return {part: size for part, size in sizes.items() if size and part in growth.parts}
 
 
-def bytes_saved(growth: Growth) -> int:
-    """Traffic to memory that the fusion avoids."""
-    bare = sum(array.nbytes for array in (*growth.operands, growth.product))
-    return max(int(bare + sum(passes(growth).values()) - timing.least_bytes(growth.fusion)), 0)
-
-
 def alignment(growth: Growth) -> float:
     """The widest access, in bytes, that all of a bare product's operands allow."""
     arrays = (*growth.operands, growth.product)

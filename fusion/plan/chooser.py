@@ -237,8 +237,8 @@ class Chooser:
             chosen = pick(ranked) if pick else ranked[0]
             if chosen.config is None:
                 least = candidates.floor(chosen.growth, self._device)
-                best = min((c.seconds for c in ranked if c.config), default=least)
-                raise _not_worth_it(chosen.seconds, best, verdict.unmeasured)
+                best = min((c.seconds for c in ranked if c.config), default=None)
+                raise _not_worth_it(chosen.seconds, best, least, verdict.unmeasured)
             if candidates.verified(chosen, self._device):
                 return chosen
             ranked = [candidate for candidate in ranked if candidate is not chosen]
@@ -257,9 +257,14 @@ def _outrun(verdict: Verdict) -> Refusal:
     )
 
 
-def _not_worth_it(xla: float, kernel: float, unmeasured: str) -> Refusal:
-    pace = "faster" if xla * _DOUBT < kernel else "about as fast"
-    link = "than" if pace == "faster" else "as"
-    why = f"XLA is expected to be {pace} ({_spell(xla)}) {link} a kernel ({_spell(kernel)})"
+def _not_worth_it(xla: float, kernel: float | None, least: float, unmeasured: str) -> Refusal:
+    """`kernel` is None if the search passed over every one. None could take under `least`."""
+    ours, theirs = _spell(kernel) if kernel else f"at least {_spell(least)}", _spell(xla)
+    if xla * _DOUBT < (kernel or least):
+        why = f"XLA is expected to be faster ({theirs}) than a kernel ({ours})"
+    elif (kernel or least) * _DOUBT < xla:
+        why = f"a kernel ({ours}) is not sure enough to be faster than XLA ({theirs})"
+    else:
+        why = f"XLA is expected to be about as fast ({theirs}) as a kernel ({ours})"
     aside = f"; not measured, as {unmeasured}" if unmeasured else ""
     return Refusal(why + aside, f"measure it with fusion.autotune, or {_FORCE}")

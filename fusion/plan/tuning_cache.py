@@ -80,7 +80,8 @@ class Entry:
         """This entry's candidate, or the planner's own choice if it is not among them."""
         if self.backend == "xla" and any(c.config is None for c in candidates):
             raise Refusal(
-                "fusion.autotune measured no kernel that is faster than XLA",
+                "fusion.autotune measured no kernel that is faster than XLA, with which the "
+                f"function took {self.xla_seconds * 1e6:.1f} µs",
                 'pass backend="mosaic" or "triton"',
             )
         return min(filter(self._matches, candidates), key=self._novelty, default=candidates[0])

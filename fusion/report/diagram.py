@@ -1,64 +1,30 @@
-"""A report as a table of products and a diagram of each fusion.
-
-Equal fusions fold into one, and the diagrams of those that save most start open.
-"""
+"""A report as a page: its summary, and a bar for each kernel that opens onto its diagram."""
 
 from __future__ import annotations
 
 import collections
-import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from analysis.api import Access
 from analysis.reasons import Reason
-from fusion.report import markup, movement
-from fusion.report.explaining import (
-    PlannedFusion,
-    Report,
-    spell_bytes,
-    spell_seconds,
-    spell_strides,
-)
+from fusion.report import markup, movement, rows, text
+from fusion.report.entries import Findings, Leftover, PlannedFusion
 from fusion.report.markup import Html, tag
+from fusion.report.rows import AnyRow, Row
+from fusion.report.spelling import short_source, spell_bytes, spell_seconds, spell_strides
 
-_OPEN, _MOST_SOURCES, _MOST_ACCESSES = 3, 2, 8
-
-
-def _fold[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
+# A report with no more rows than this starts with all of them open.
+_MOST_OPEN = 3
+_MOST_SOURCES, _MOST_ACCESSES = 40, 8
 
 
 def _times(count: int) -> str:
     return f" \N{MULTIPLICATION SIGN}{count}" if count > 1 else ""
 
 
-def _sources(items: Iterable[PlannedFusion | Reason]) -> Html:
-    """The first few lines, without their folders. The pointer's tip has them in full."""
-    sources = list(dict.fromkeys(item.source for item in items))
-    names = [re.sub(r"^[^(]*[/\\]", "", source) for source in sources[:_MOST_SOURCES]]
-    more = f" and {len(sources) - len(names)} more" if len(sources) > len(names) else ""
-    return tag("p.dim", ", ".join(names) + more, title="\n".join(sources[:40]))
-
-
 def _chips(names: Iterable[str]) -> Html:
     counts = collections.Counter(names)
     return tag("span", *(tag("span.chip", name + _times(count)) for name, count in counts.items()))
-
-
-def _extents(planned: PlannedFusion) -> str:
-    sizes = {**planned.gemm.extents, "k": planned.gemm.k}
-    return " ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1 or axis in "mnk")
-
-
-def _why(reason: Reason) -> str:
-    return f"{reason.why}." + (f" Remedy: {reason.remedy}." if reason.remedy else "")
-
-
-def _reasons(reasons: Iterable[Reason]) -> list[list[Reason]]:
-    return _fold(reasons, lambda reason: (reason.operation, reason.why))
 
 
 def _access(planned: PlannedFusion, access: Access) -> Html:
@@ -82,12 +48,12 @@ def _box(planned: PlannedFusion, role: str, title: str) -> Html:
 
 
 def _kernel(planned: PlannedFusion) -> Html:
-    arrow, gemm = tag("span.arrow", "→"), planned.gemm
+    arrow = tag("span.arrow", "→")
     operands = _box(planned, "lhs", "left operand"), _box(planned, "rhs", "right operand")
     product = tag(
         "div.box",
-        tag("h4", "product" + _times(gemm.products)),
-        tag("p", tag("code", _extents(planned))),
+        tag("h4", "product" + _times(len(planned.products))),
+        tag("p", tag("code", planned.extents)),
         tag("p.dim", f"{planned.backend}: {planned.config}"),
         tag("p.dim", planned.note),
     )
@@ -109,63 +75,83 @@ def _kernel(planned: PlannedFusion) -> Html:
     )
 
 
-def _diagram(number: int, group: Sequence[PlannedFusion], is_open: bool) -> Html:
+def _stops(row: Row[PlannedFusion]) -> Html:
+    same: dict[tuple[str, str], list[Reason]] = {}
+    for stop in (stop for planned in row.entries for stop in planned.stops):
+        same.setdefault((stop.operation, stop.why), []).append(stop)
     stops = [
-        tag("div", tag("p", tag("code", same[0].operation), f": {_why(same[0])}"), _sources(same))
-        for same in _reasons(stop for planned in group for stop in planned.stops)
-    ]
-    return tag(
-        "details",
-        tag("summary", tag("b", f"{number}. "), tag("code", group[0].name), _times(len(group))),
-        _kernel(group[0]),
-        tag("div.outside", tag("h4", "outside, and why"), *stops) if stops else "",
-        **({"open": ""} if is_open else {}),
-    )
-
-
-def _saved(group: Iterable[PlannedFusion]) -> int:
-    return sum(planned.bytes_saved for planned in group)
-
-
-def _fused_table(groups: Sequence[Sequence[PlannedFusion]]) -> Html:
-    most = max(map(_saved, groups)) or 1
-
-    def row(number: int, group: Sequence[PlannedFusion]) -> list[object]:
-        first = group[0]
-        times = f"{spell_seconds(first.seconds)} / {spell_seconds(first.xla_seconds)}"
-        return [
-            number,
-            tag("div", tag("code.whole", _extents(first)), _sources(group)),
-            len(group),
-            first.backend,
-            tag("span.dim", ", ".join(dict.fromkeys(first.absorbed))),
-            tag("div.whole", spell_bytes(_saved(group)), markup.bar(_saved(group) / most, 70)),
-            tag("span.whole", times),
-        ]
-
-    header = [
-        "",
-        "product",
-        "count",
-        "back end",
-        "absorbed",
-        "saves in all",
-        "modelled: kernel / XLA",
-    ]
-    return markup.table(header, (row(number, group) for number, group in enumerate(groups, 1)))
-
-
-def view(report: Report) -> Html:
-    groups = _fold(report.fusions, lambda f: (f.gemm.digest, f.config, f.absorbed))
-    parts = [tag("h3", report.headline)]
-    if groups:
-        parts.append(_fused_table(groups))
-    if report.declined:
-        rows = (
-            [tag("div", tag("code", same[0].operation), _sources(same)), len(same), _why(same[0])]
-            for same in _reasons(report.declined)
+        tag(
+            "div",
+            tag("p", tag("code", first.operation), f": {text.spell_why(first)}"),
+            tag("p.dim", short_source(first.source), title=first.source),
         )
-        parts.append(markup.table(["left to XLA", "count", "why"], rows))
-    largest = sorted(range(len(groups)), key=lambda i: -_saved(groups[i]))[:_OPEN]
-    parts += (_diagram(i + 1, group, is_open=i in largest) for i, group in enumerate(groups))
-    return markup.styled(*parts)
+        for first, *_ in same.values()
+    ]
+    return tag("div.outside", tag("h4", "outside, and why"), *stops) if stops else Html()
+
+
+def _bar(kind: str, label: str, seconds: float, longest: float) -> Html:
+    bar = tag(f"span.bar.{kind}", style=f"width: {100 * seconds / longest:.1f}%")
+    cells = tag("span.dim", label), tag("span.track", bar), tag("span.time", spell_seconds(seconds))
+    return tag("span.timed", *cells)
+
+
+def _entry(row: AnyRow, what: str, bars: Sequence[Html], *detail: Html, is_open: bool) -> Html:
+    """A line with bars, which opens onto its detail. The pointer's tip has its sources in full."""
+    name = tag("span", tag("code", what), _times(row.calls), tag("span.dim", f" {row.basis}"))
+    place = tag("span.dim", row.place, title="\n".join(row.sources[:_MOST_SOURCES]))
+    head = tag("span.head", tag("span.name", name, place), tag("span.bars", *bars))
+    return tag("details", tag("summary", head), *detail, **({"open": ""} if is_open else {}))
+
+
+def _fused_entry(row: Row[PlannedFusion], longest: float, is_open: bool) -> Html:
+    first = row.first
+    bars = (
+        _bar("before", "XLA", row.xla_seconds, longest),
+        _bar("after", first.backend, row.seconds, longest),
+    )
+    facts = (
+        f"One call: {first.spell_times()}. It saves {spell_bytes(first.bytes_saved)} of traffic."
+    )
+    facts += f" It skips {first.skipped:.0%} of its tiles." * bool(first.skipped)
+    detail = tag("p", tag("code", first.name), " ", facts), _kernel(first), _stops(row)
+    return _entry(row, first.extents, bars, *detail, is_open=is_open)
+
+
+def _left_entry(row: Row[Leftover], longest: float, is_open: bool) -> Html:
+    why = tag("div.outside", tag("h4", "left to XLA"), tag("p", text.spell_why(row.first)))
+    bars = [_bar("before", "XLA", row.seconds, longest)]
+    return _entry(row, row.first.operation, bars, why, is_open=is_open)
+
+
+def _summary(report: Findings) -> list[Html]:
+    figures = (tag("tr", tag("th", name), tag("td", value)) for name, value in text.figures(report))
+    parts = [tag("h3", report.headline), tag("table", tag("tbody", *figures))]
+    if gains := text.largest_gains(report):
+        cells = (
+            [tag("span.whole", spell_seconds(row.gain)), row.basis, row.place, row.first.extents]
+            for row in gains
+        )
+        parts.append(markup.table(["largest gains", "", "where", "product"], cells))
+    if outside := text.costliest_outside(report):
+        cells = (
+            [tag("span.whole", spell_seconds(row.seconds)), row.basis, row.place, _blame(row.first)]
+            for row in outside
+        )
+        parts.append(markup.table(["costliest outside", "", "where", "why"], cells))
+    return parts
+
+
+def _blame(left: Leftover) -> Html:
+    return tag("span", tag("code", left.primitive), f": {text.spell_why(left)}")
+
+
+def view(report: Findings) -> Html:
+    kernels, declined = rows.kernels(report), rows.leftovers(report.declined)
+    every: list[AnyRow] = [*kernels, *declined]
+    longest = max((max(row.seconds, row.xla_seconds) for row in every), default=0) or 1
+    is_open = len(every) <= _MOST_OPEN
+    entries = [(row.seconds, _fused_entry(row, longest, is_open)) for row in kernels]
+    entries += [(row.seconds, _left_entry(row, longest, is_open)) for row in declined]
+    entries.sort(key=lambda entry: -entry[0])
+    return markup.styled(*_summary(report), *(html for _, html in entries))

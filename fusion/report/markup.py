@@ -28,6 +28,15 @@ _STYLE = """
   font: 12px/1.6 ui-monospace, monospace; background: rgba(57,135,229,.18) }
 .gf details { border-top: 1px solid var(--line); padding: 7px 0 }
 .gf summary { cursor: pointer; display: list-item }
+.gf .head { display: inline-flex; flex-wrap: wrap; gap: 2px 16px; width: calc(100% - 24px);
+  vertical-align: top }
+.gf .name { display: flex; flex-direction: column; flex: 1 1 300px; min-width: 0;
+  overflow-wrap: anywhere }
+.gf .bars { flex: 1 1 300px }
+.gf .timed { display: grid; grid-template-columns: 48px 1fr 70px; gap: 6px; align-items: center }
+.gf .timed .bar { margin: 0; height: 10px; min-width: 1px }
+.gf .bar.before { background: rgba(128,128,128,.6) }
+.gf .time { font-size: 12px; text-align: right; font-variant-numeric: tabular-nums }
 .gf .kernel { border: 2px solid var(--accent); border-radius: 8px; padding: 10px; margin: 8px 0;
   background: rgba(57,135,229,.06) }
 .gf .outside { border: 2px dashed var(--second); border-radius: 8px; padding: 10px; margin: 8px 0 }

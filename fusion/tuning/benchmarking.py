@@ -14,7 +14,7 @@ from fusion import stopwatch, targets
 from fusion.api import fuse
 from fusion.options import plain_jit
 from fusion.report import markup
-from fusion.report.explaining import spell_bytes, spell_seconds
+from fusion.report.spelling import spell_bytes, spell_seconds
 from fusion.tuning import comparison
 
 

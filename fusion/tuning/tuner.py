@@ -27,7 +27,8 @@ from fusion.options import KernelBuildWarning, plain_jit
 from fusion.plan import chooser, tuning_cache
 from fusion.plan.candidates import Candidate, shortlist
 from fusion.plan.tuning_cache import Entry
-from fusion.report.explaining import explain, spell_seconds
+from fusion.report.explaining import explain
+from fusion.report.spelling import spell_seconds
 from fusion.tuning import comparison
 from pallas_kernels.device import H100
 
