@@ -48,8 +48,9 @@ def anchors(page):
 
 
 def lasting(line):
-    """A line of a report, without its place in a file and what follows from the chosen tile."""
-    return re.sub(r" at \S+:\d+:\d+|(?<=mosaic) \(.*\)|(?<=advance:) .*", "", line)
+    """A line of a report, without its place in a file, its estimates, and what its tile decides."""
+    line = re.sub(r" *[\d.]+( µs| ms|x\b| MiB(?= with))|; not measured, as [^.]*", "", line)
+    return re.sub(r" at \S+:\d+|(?<=mosaic) \(.*\)|(?<=advance:) .*", "", line)
 
 
 @each([page for page in PAGES if examples(page)])
