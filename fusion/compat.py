@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -161,3 +162,44 @@ def donated_positions(ctx: mlir.LoweringRuleContext, args: Sequence[mlir.ir.Valu
         if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
     }
     return [i for i, arg in enumerate(args) if getattr(arg, "type", None) in types]
+
+
+_CLOCK_PTX = """
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry read_clock(.param .u64 wait, .param .u64 reading) {
+  .reg .u64 address;
+  .reg .u32 wanted, start, now, passed;
+  .reg .pred early;
+  ld.param.u64 address, [wait];
+  ld.global.u32 wanted, [address];
+  mov.u32 start, %globaltimer_lo;
+again:
+  mov.u32 now, %globaltimer_lo;
+  sub.u32 passed, now, start;
+  setp.lt.u32 early, passed, wanted;
+  @early bra again;
+  ld.param.u64 address, [reading];
+  st.global.u32 [address], now;
+  ret;
+}
+"""
+
+
+def wait_and_read_clock(nanoseconds: jax.Array) -> jax.Array:
+    """Spins on a GPU, and returns the low 32 bits of its clock in nanoseconds.
+
+    JAX has no events to time with, and only one profiler can run. XLA's call of a PTX kernel is
+    undocumented, but needs neither Triton nor Hopper.
+    """
+    launch = ", ".join(f"{kind}_{axis} = 1" for kind in ("grid", "block") for axis in "xyz")
+    config = (
+        f'{{name = "read_clock", kernel_type = "ptx", kernel_data = {json.dumps(_CLOCK_PTX)}, '
+        f"{launch}, shared_mem_bytes = 0, output_indices = [1]}}"
+    )
+    result = jax.ShapeDtypeStruct((), "uint32")
+    call = jax.ffi.ffi_call(
+        "__gpu$xla.gpu.ptx", result, custom_call_api_version=2, legacy_backend_config=config
+    )
+    return call(nanoseconds)

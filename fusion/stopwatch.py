@@ -20,10 +20,12 @@ from fusion import compat, targets
 
 _FLUSH_BYTES = 128 << 20  # More than any L2.
 _BURST_SECONDS, _LONGEST_BURST = 0.03, 500
-# A queue of calls lasts about this long, so that the host's reaction time is under 1% of it.
-_QUEUE_SECONDS = 2e-3
-_IN_FLIGHT = 24  # JAX makes the host wait when more programs than about this are on their way.
-_FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 4, 12, 1.02
+# A queue of calls is long beside the GPU's tick of a microsecond, and short beside the two
+# milliseconds after which another process may get the GPU.
+_QUEUE_SECONDS, _LONGEST_QUEUE = 2.5e-4, 16
+_LONGEST_WAIT = 0.02  # Seconds.
+_HOST_BURST = 64  # Calls.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 5, 25, 1.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,65 +122,64 @@ def wall_clock[K](calls: Mapping[K, Callable[[], object]], rounds: int = 5) -> d
 
 
 @functools.cache
-def _blocker(device: jax.Device) -> tuple[Callable[[], jax.Array], float]:
-    """A call that keeps a GPU busy without using its memory, and the seconds that it takes."""
+def _gpu_clock(device: jax.Device) -> Callable[[float], jax.Array]:
+    """A call that holds up the GPU's queue for some seconds, and then reads the GPU's own clock."""
 
-    def spin(seed: jax.Array) -> jax.Array:
-        rows, columns = (jax.lax.broadcasted_iota("uint32", (1 << 16,) * 2, i) for i in (0, 1))
-        return jnp.max((rows * seed ^ columns) * seed)
+    @functools.cache
+    def nanoseconds(bits: int) -> jax.Array:
+        return jax.device_put(np.uint32((1 << bits) - 1), device)
 
-    call = functools.partial(jax.jit(spin), jax.device_put(np.uint32(0x9E3779B1), device))
-    return call, min(_burst(call, 1) for _ in range(3))
+    program = jax.jit(compat.wait_and_read_clock).lower(nanoseconds(0)).compile()
+    return lambda seconds: program(nanoseconds(int(seconds * 1e9).bit_length()))
 
 
 class _Queue:
-    """Times calls that wait in the GPU's queue behind a blocker, and so never wait for the host."""
+    """Times calls that are queued while the GPU waits, and so never wait for the host.
+
+    The GPU takes both readings, since a busy host can learn of a kernel's end a millisecond late.
+    """
 
     def __init__(self, call: Callable[[], object], device: jax.Device) -> None:
-        self._call, (self._blocker, self._blocked) = call, _blocker(device)
-        start = time.perf_counter()
-        result = call()
-        self._host = time.perf_counter() - start
-        jax.block_until_ready(result)
-        self._count = min(math.ceil(_QUEUE_SECONDS / (time.perf_counter() - start)), 16)
+        self._call, self._clock = call, _gpu_clock(device)
+        self._count, self._host, self._best = 1, 2e-4, math.inf
 
     def sample(self) -> float:
-        while self._count > 1:
-            blockers = math.ceil(2 * self._count * self._host / self._blocked)
-            for _ in range(min(blockers, _IN_FLIGHT - self._count)):
-                ahead = self._blocker()
-            for _ in range(self._count - 1):
-                self._call()
-            last = self._call()
-            if not ahead.is_ready():  # type: ignore[attr-defined]
-                ahead.block_until_ready()
-                start = time.perf_counter()
-                jax.block_until_ready(last)
-                return (time.perf_counter() - start) / self._count
-            # The host fell behind, so the calls had begun: queue fewer, behind as long a wait.
-            jax.block_until_ready(last)
-            self._count, self._host = self._count // 2, self._host * 2
-        return _burst(self._call, 2)
+        first = self._clock(min(1.5 * self._host * (self._count + 1), _LONGEST_WAIT))
+        start = time.perf_counter()
+        for _ in range(self._count):
+            self._call()
+        last = self._clock(0)
+        self._host = (time.perf_counter() - start) / (self._count + 1)
+        seconds = (int(last) - int(first)) % 2**32 / 1e9 / self._count
+        self._best = min(self._best, seconds)
+        self._count = min(math.ceil(_QUEUE_SECONDS / max(self._best, 1e-6)), _LONGEST_QUEUE)
+        return seconds
 
 
-def queued[K](calls: Mapping[K, Callable[[], object]], device: jax.Device) -> dict[K, float]:
-    """The device's seconds for each call, with the gaps between kernels but not the host's time.
+def queued[K](
+    calls: Mapping[K, Callable[[], object]], device: jax.Device, with_host: bool = False
+) -> dict[K, float]:
+    """The device's seconds for each call, with the gaps between its kernels.
 
     It needs no profiler, so it works while one is running. Calls take turns until each one's best
-    samples agree, since whatever else runs on the device can only add time.
+    samples agree, since whatever else runs on the machine can only add time.
+
+    Args:
+        with_host: go by the wall clock, which also counts the host's time to launch each call.
     """
-    if device.platform == "gpu":
-        samplers = {name: _Queue(call, device).sample for name, call in calls.items()}
-    else:
+    if device.platform != "gpu":
         samplers = {name: functools.partial(_burst, call, 1) for name, call in calls.items()}
+    elif with_host:
+        samplers = {name: functools.partial(_burst, c, _HOST_BURST) for name, c in calls.items()}
+    else:
+        samplers = {name: functools.partial(_Queue(c, device).sample) for name, c in calls.items()}
     samples: dict[K, list[float]] = {name: [] for name in calls}
     for done in range(1, _MOST_ROUNDS + 1):
         for name, sample in samplers.items():
             samples[name] = sorted([*samples[name], sample()])
-        if done >= _FEWEST_ROUNDS and all(s[2] <= _STEADY * s[1] for s in samples.values()):
+        if done >= _FEWEST_ROUNDS and all(s[2] <= _STEADY * s[0] for s in samples.values()):
             break
-    # The very best may be one in which the host saw the blocker end late.
-    return {name: times[1] for name, times in samples.items()}
+    return {name: times[0] for name, times in samples.items()}
 
 
 def _median(timings: Sequence[Timing]) -> Timing:

@@ -20,7 +20,7 @@ from fusion.hook.compat import Lowered, Request
 from fusion.meshes import regions
 from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
-from fusion.plan.planner import Plan, collecting_later, make_plan
+from fusion.plan.planner import Plan, collecting_later, make_plan, within
 from fusion.region import primitive
 from pallas_kernels.device import H100
 
@@ -91,7 +91,7 @@ def _declined(jaxpr: core.Jaxpr, options: Options, refusal: Refusal) -> list[Pla
 
 
 def _lower_recorded(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
-    with record.recording() as plans:
+    with record.recording() as plans, within(jaxpr):
         return request.lower(jaxpr), plans
 
 

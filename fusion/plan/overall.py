@@ -1,15 +1,18 @@
 """A last trial for a small function: the whole of its plan, against the function as written.
 
 Each choice has beaten XLA among its neighbours. Together they can still lose, as when several
-kernels each compute an operand that XLA would have computed once.
+kernels each compute an operand that XLA would have computed once. And launching a
+kernel of ours takes the host about 13 µs longer, which shows in a program that is very short.
 """
 
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Sequence
 
 import jax
+from jax.extend import core
 
 from analysis.grow.driver import Fused
 from analysis.program.graph import Graph, evaluate
@@ -17,24 +20,63 @@ from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion import targets
 from fusion.plan.chooser import Choice
-from fusion.plan.referee import Referee
+from fusion.plan.referee import SMALLEST_SECONDS, Referee
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
+from pallas_kernels.device import Device
 
 # A larger function would take twice as long to compile, and one choice weighs less in it.
 _MOST_PRODUCTS = 8
 _CLEAR_WIN = 0.6  # Kernels that take under this share of XLA's time need no second look.
+_HOST_BOUND = 1e-4  # Seconds. A program that is shorter on the GPU may wait for the host.
 _LABEL = "the plan"
+_FORCE = 'pass backend="mosaic" or "triton"'
+
+
+def _least_seconds(jaxpr: core.Jaxpr, device: Device) -> float:
+    """About the least that the products of a program take."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in products.NAMES:
+            atoms = (*eqn.invars[:2], *eqn.outvars)
+            arrays = [a.aval for a in atoms if isinstance(a.aval, jax.core.ShapedArray)]
+            if not all(isinstance(array.size, int) for array in arrays):
+                return math.inf
+            moved = sum(array.size * array.dtype.itemsize for array in arrays)
+            # The sizes multiply to (m * n * k) ** 2, for each of b ** 3 batch elements.
+            (_, _), (batch, _) = eqn.params.get("dimension_numbers", (((), ()), ((), ())))
+            count = max(math.prod(arrays[0].shape[axis] for axis in batch), 1)
+            flops = 2 * math.sqrt(math.prod(array.size for array in arrays) / count)
+            total += max(flops / device.flops, moved / device.bandwidth)
+        elif inner := sum(
+            _least_seconds(body, device) for body in core.jaxprs_in_params(eqn.params)
+        ):
+            total += inner * (
+                math.inf if eqn.primitive.name == "while" else eqn.params.get("length", 1)
+            )
+    return total
+
+
+def is_brief(program: core.Jaxpr, device: Device) -> bool:
+    """Whether a whole program may take the GPU less time than it takes the host to launch."""
+    return _least_seconds(program, device) < _HOST_BOUND
 
 
 def objection(
-    referee: Referee, plain: Graph, planned: Graph, fused: Sequence[Fused[Choice]]
+    referee: Referee, plain: Graph, planned: Graph, fused: Sequence[Fused[Choice]], brief: bool
 ) -> Refusal | None:
-    """Why `plain` should run in the place of `planned`, if it was measured to be as fast."""
+    """Why `plain` should run in the place of `planned`, if it was measured to be as fast.
+
+    `brief` says whether the whole program that they are part of `is_brief`.
+    """
     count = sum(op.name in products.NAMES for op in plain.ops)
     choices = [one.decision.choice for one in fused]
     ours, theirs = sum(c.seconds for c in choices), sum(c.xla_seconds for c in choices)
-    if not 1 < count <= _MOST_PRODUCTS or ours <= _CLEAR_WIN * theirs:
+    with_host = brief and theirs < _HOST_BOUND
+    if with_host and theirs < SMALLEST_SECONDS and referee.on_gpu:
+        return Refusal("the program is so short that a kernel's launch would slow it", _FORCE)
+    is_doubtful = count > 1 and ours > _CLEAR_WIN * theirs
+    if count > _MOST_PRODUCTS or not (is_doubtful or (with_host and referee.on_gpu)):
         return None
     if targets.has_mesh(value.aval for op in plain.ops for value in op.outputs):
         return None
@@ -57,11 +99,12 @@ def objection(
         what=f"a function of {count} products",
         seconds=ours,
         xla_seconds=theirs,
+        with_host=with_host and referee.on_gpu,
     )
     if verdict.winner != XLA or verdict.fastest_kernel is None:
         return None
     xla, plan = (f"{(verdict.seconds[label] or 0) * 1e6:.1f} µs" for label in (XLA, _LABEL))
     return Refusal(
         f"the whole function measured {xla} under XLA and {plan} with its kernels",
-        'pass backend="mosaic" or "triton"',
+        _FORCE,
     )

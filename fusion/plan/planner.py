@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -21,6 +22,18 @@ from fusion.plan import overall, scans
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
 from fusion.targets import Target
+
+_PROGRAM: contextvars.ContextVar[core.Jaxpr] = contextvars.ContextVar("program")
+
+
+@contextlib.contextmanager
+def within(program: core.Jaxpr) -> Iterator[None]:
+    """Says which whole program the jaxprs that are planned in the block are parts of."""
+    token = _PROGRAM.set(program)
+    try:
+        yield
+    finally:
+        _PROGRAM.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +103,10 @@ def make_plan(
             decided = dict(known)
             plan = draft(referee, chooser, decided)
             objection = None
-            if plan.fused and not (referee.is_idle or referee.has_questions):
-                objection = overall.objection(referee, Graph(jaxpr, inline), plan.graph, plan.fused)
+            if plan.fused and not (options.strict or referee.is_idle or referee.has_questions):
+                brief = overall.is_brief(_PROGRAM.get(jaxpr), target.device)
+                plain = Graph(jaxpr, inline)
+                objection = overall.objection(referee, plain, plan.graph, plan.fused, brief)
             if not referee.has_questions:
                 known.update(decided)
                 return left_to_xla(objection) if objection else plan

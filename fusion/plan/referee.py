@@ -22,7 +22,7 @@ from fusion.trials.runner import XLA, Outcome, Trial
 from pallas_kernels.device import Device
 
 # Below this, even a choice that is wrong by a quarter costs no more than a launch.
-_SMALLEST_SECONDS = 8e-6
+SMALLEST_SECONDS = 8e-6
 # Each kernel adds about half a second to the first call. Every question gets one, and while there
 # are fewer than this in all, the costliest get more.
 _KERNEL_BUDGET, _MOST_KERNELS = 9, 4
@@ -96,6 +96,11 @@ class Referee:
         self.is_idle = is_off or not has_times
 
     @property
+    def on_gpu(self) -> bool:
+        """Whether its times are those of a GPU, and not of the interpreter."""
+        return self._timer is not None and self._gpu != tuning_cache.INTERPRETER
+
+    @property
     def has_questions(self) -> bool:
         return bool(self._open)
 
@@ -109,6 +114,7 @@ class Referee:
         what: str,
         seconds: float,
         xla_seconds: float,
+        with_host: bool = False,
     ) -> Verdict:
         """The times of `alternatives`, and of XLA running `ops`, as far as they are known yet.
 
@@ -120,15 +126,16 @@ class Referee:
             key: names what `ops` compute, the same in every process.
             what: names it for people.
             seconds, xla_seconds: the cost model's times for the first alternative and for XLA.
+            with_host: count the host's time to launch them, as for a program by itself.
         """
         if self.is_idle:
             return self.idle
-        if xla_seconds < _SMALLEST_SECONDS and self._gpu != tuning_cache.INTERPRETER:
+        if xla_seconds < SMALLEST_SECONDS and self._gpu != tuning_cache.INTERPRETER:
             return Verdict(unmeasured="it is too small to matter")
         if strange := next((op for op in ops if not is_portable(op)), None):
             return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
         excerpt = Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
-        key = f"{key}-{excerpt.digest}"
+        key = f"{key}-{excerpt.digest}" + "-host" * with_host
         if key not in self._verdicts and key not in self._open:
             if known := consensus.settled(self._question(key)):
                 self._verdicts[key] = Verdict(**known)
@@ -138,10 +145,11 @@ class Referee:
                 self._close(key, self.idle)
             else:
                 decisive = xla_seconds / 2 if xla_seconds > _HOPELESS * seconds else None
+                decisive = None if with_host else decisive
                 few = list(itertools.islice(alternatives, _MOST_KERNELS))
                 if not few:
                     return Verdict(unmeasured="no kernel for it can exist")
-                self._open[key] = _Question(what, Trial(excerpt, few, decisive), seconds)
+                self._open[key] = _Question(what, Trial(excerpt, few, decisive, with_host), seconds)
         return self._verdicts.get(key, Verdict(unmeasured="its trial is yet to run"))
 
     def measure(self) -> None:

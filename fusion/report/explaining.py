@@ -17,7 +17,7 @@ from analysis.program.tracing import Function, PyTree
 from analysis.program.walk import walk
 from fusion import targets
 from fusion.options import Options
-from fusion.plan.planner import Plan, make_plan
+from fusion.plan.planner import Plan, make_plan, within
 from fusion.report import diagram, markup, sharded, text
 from fusion.report.entries import Findings, Totals
 from fusion.report.ledger import Ledger
@@ -128,7 +128,8 @@ def explain(
         ledger.add(plan, around, () if around else plan.graph.inputs)
         return plan.graph
 
-    walk(top, visit)
+    with within(top):
+        walk(top, visit)
     return _report(ledger, gpu is None, ledger.totals(top))
 
 

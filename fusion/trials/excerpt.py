@@ -213,10 +213,18 @@ class Excerpt:
                 missing.update(op.inputs)
         return needed[::-1]
 
+    def _replaced(self, alternative: Alternative | None) -> list[Op]:
+        return self._needed(alternative.outputs, set(alternative.inputs)) if alternative else []
+
+    def products_left(self, alternative: Alternative | None) -> set[str]:
+        """The types of the products that XLA still runs."""
+        left = set(self.ops).difference(self._replaced(alternative))
+        return {str(op) for op in left if op.name in products.NAMES}
+
     def _outputs(self, alternative: Alternative | None) -> list[Value]:
         """The values that take donated buffers, and then the least that later operations need."""
         given = set(alternative.outputs if alternative else ())
-        replaced = self._needed(given, set(alternative.inputs if alternative else ()))
+        replaced = self._replaced(alternative)
         gone: set[Value] = set()  # These exist only inside the kernel.
         sources: dict[Value, Sequence[Value] | None] = {}
         for value, op in self._makers.items():

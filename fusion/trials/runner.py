@@ -9,10 +9,11 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -38,11 +39,13 @@ class Trial:
 
     Attributes:
         decisive: seconds that XLA cannot reach. If an alternative does, XLA is not even compiled.
+        with_host: whether the host's time to launch the program counts.
     """
 
     excerpt: Excerpt
     alternatives: Sequence[Alternative]
     decisive: float | None = None
+    with_host: bool = False
 
 
 @dataclasses.dataclass
@@ -79,6 +82,7 @@ class _Runner:
         self._device, self._card = device, compat.card_identity(device)
         self._x64 = jax.config.jax_enable_x64
         self._programs: dict[tuple[Trial, str | None], Future[jax.stages.Compiled]] = {}
+        self._tuners: dict[str, Future[jax.stages.Compiled]] = {}  # By the type of a product.
         # Lowering holds Python's lock, so one thread does it while the others compile.
         self._python = ThreadPoolExecutor(1, "fusion-trials")
         self._xla = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "fusion-compile")
@@ -104,16 +108,25 @@ class _Runner:
         return threads.submit(run)
 
     def _start(
-        self, trial: Trial, label: str | None, lower: Callable[[], jax.stages.Lowered]
+        self,
+        trial: Trial,
+        label: str | None,
+        lower: Callable[[], jax.stages.Lowered],
+        products: Collection[str] = (),
     ) -> None:
         lowered = self._on(self._python, lower)
+        # XLA tunes a product once and remembers it, unless two compilations meet it together.
+        earlier = {self._tuners[product] for product in products if product in self._tuners}
 
         def compile_it() -> jax.stages.Compiled:
             program = lowered.result()
+            for other in earlier:
+                other.exception()  # Waits for it, and ends this too if it was cancelled.
             with turns.compiling(self._card):
                 return program.compile()
 
         self._programs[trial, label] = self._on(self._xla, compile_it)
+        self._tuners = dict.fromkeys(products, self._programs[trial, label]) | self._tuners
 
     def start_inputs(self, trial: Trial) -> None:
         def lower() -> jax.stages.Lowered:
@@ -131,33 +144,42 @@ class _Runner:
             specs = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in excerpt.inputs)
             return jax.jit(excerpt.program(alternative), donate_argnums=donated).lower(*specs)
 
-        self._start(trial, alternative.label if alternative else XLA, lower)
+        label = alternative.label if alternative else XLA
+        self._start(trial, label, lower, excerpt.products_left(alternative))
 
     def _wait(self, futures: Sequence[Future], status: Callable[[int], str]) -> None:
         while waiting := concurrent.futures.wait(futures, timeout=0.2).not_done:
             self._progress.show(status(len(futures) - len(waiting)))
 
-    def outcome(self, trial: Trial, place: str) -> Outcome:
-        """Times the programs of `trial` that were started, once nothing is compiling any more."""
+    def outcomes(self, trials: Sequence[Trial]) -> Generator[tuple[Trial, Outcome]]:
+        """Times the programs of `trials` that were started, once nothing is compiling any more."""
         started = list(self._programs.values())
         self._wait(started, lambda done: f"compiling trials, {done} of {len(started)}")
-        self._progress.show(f"timing trial {place}")
-        timed = self._on(self._python, lambda: self._time(trial))
-        self._wait([timed], lambda _: f"timing trial {place}")
-        return timed.result()
+        self._progress.show("waiting for a turn at the GPU")
+        with turns.timing(self._card) as is_ours:
+            for number, trial in enumerate(trials, 1):
+                self._progress.show(f"timing trial {number} of {len(trials)}")
+                if is_ours:
+                    yield (
+                        trial,
+                        self._on(self._python, functools.partial(self._time, trial)).result(),
+                    )
+                else:
+                    yield (
+                        trial,
+                        Outcome(obstacle="another process never gave up its turn at the GPU"),
+                    )
 
     def _time(self, trial: Trial) -> Outcome:
         outcome = Outcome()
         futures = {label: f for (owner, label), f in self._programs.items() if owner is trial}
         try:
-            make = futures.pop(None).result()
-            with turns.timing(self._card):
-                calls, next_inputs = {}, self._inputs(trial.excerpt, make)
-                for label, future in futures.items():
-                    assert label is not None
-                    with self._fault_into(outcome, label):
-                        calls[label] = self._call(trial.excerpt, future.result(), next_inputs)
-                outcome.seconds = stopwatch.queued(calls, self._device)
+            calls, inputs = {}, self._inputs(trial.excerpt, futures.pop(None).result())
+            for label, future in futures.items():
+                assert label is not None
+                with self._fault_into(outcome, label):
+                    calls[label] = self._call(trial.excerpt, future.result(), inputs)
+            outcome.seconds = stopwatch.queued(calls, self._device, trial.with_host)
         except Exception as error:  # Whatever it is, the cost model can still decide.
             outcome.obstacle = " ".join(str(error).split())[:200] or type(error).__name__
         return outcome
@@ -198,6 +220,12 @@ class _Runner:
         return call
 
 
+def _needs_xla(trial: Trial, outcome: Outcome) -> bool:
+    if trial.decisive is None or not outcome.seconds or XLA in outcome.seconds:
+        return False
+    return min(outcome.seconds.values()) > trial.decisive
+
+
 def run(
     trials: Sequence[Trial], device: jax.Device, report: Callable[[Trial, Outcome], None]
 ) -> None:
@@ -210,15 +238,14 @@ def run(
             runner.start_inputs(trial)
             for alternative in trial.alternatives:
                 runner.start(trial, alternative)
-        doubtful = []
-        for number, trial in enumerate(trials, 1):
-            outcome = runner.outcome(trial, f"{number} of {len(trials)}")
-            best = min(outcome.seconds.values(), default=None)
-            if trial.decisive is not None and best is not None and best > trial.decisive:
-                doubtful.append(trial)
-            else:
-                report(trial, outcome)
-        for trial in doubtful:
-            runner.start(trial, None)
-        for number, trial in enumerate(doubtful, 1):
-            report(trial, runner.outcome(trial, f"{number} of {len(doubtful)}, again"))
+        while trials:
+            doubtful = []
+            with contextlib.closing(runner.outcomes(trials)) as outcomes:
+                for trial, outcome in outcomes:
+                    if _needs_xla(trial, outcome):
+                        doubtful.append(trial)
+                    else:
+                        report(trial, outcome)
+            trials = doubtful
+            for trial in trials:
+                runner.start(trial, None)

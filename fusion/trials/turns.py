@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 
 _TURN_SECONDS = 120.0  # Nobody times for this long, unless the process has been stopped.
-_QUIET_SECONDS = 20.0  # A longer compilation is not waited for: repeats make up for its noise.
+_QUIET_SECONDS = 3.0  # A longer compilation is not waited for: repeats make up for its noise.
 
 
 def _open(card: str, purpose: str) -> int:
@@ -55,10 +55,7 @@ def compiling(card: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def timing(card: str) -> Iterator[None]:
-    """Raises `TimeoutError` if another process never gives up its turn."""
-    with _lock(card, "turn", _TURN_SECONDS) as is_ours:
-        if not is_ours:
-            raise TimeoutError(f"another process kept its turn at the GPU for {_TURN_SECONDS:g} s")
-        with _lock(card, "quiet", _QUIET_SECONDS):
-            yield
+def timing(card: str) -> Iterator[bool]:
+    """Says whether the turn came."""
+    with _lock(card, "turn", _TURN_SECONDS) as is_ours, _lock(card, "quiet", _QUIET_SECONDS):
+        yield is_ours

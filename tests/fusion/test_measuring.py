@@ -17,12 +17,13 @@ import pytest
 
 import fusion
 from analysis.program.graph import Graph
-from fusion import stopwatch, targets
+from fusion import compat, stopwatch, targets
 from fusion.plan import overall, referee, tuning_cache
 from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
 from pallas_kernels.device import H100
+from tests.support import h100, harness
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -58,7 +59,7 @@ class Stopwatch:
     def __init__(self):
         self.trials = []
 
-    def __call__(self, calls, device):
+    def __call__(self, calls, device, with_host):
         self.trials.append(list(calls))
         kernels = [label for label in calls if label != runner.XLA]
         times = {label: 0.5 / (1 + i) for i, label in enumerate(kernels)}
@@ -139,13 +140,34 @@ def test_equal_sites_are_timed_once_even_across_threads_and_under_a_profiler(wat
 
 
 def test_a_plan_whose_kernels_win_alone_but_lose_together_goes_to_xla(watch, monkeypatch):
-    def stopwatch_(calls, device):
-        return watch(calls, device) | ({"the plan": 2.0} if "the plan" in calls else {})
+    def stopwatch_(calls, *how):
+        return watch(calls, *how) | ({"the plan": 2.0} if "the plan" in calls else {})
 
     monkeypatch.setattr(overall, "_CLEAR_WIN", 0)
     monkeypatch.setattr(stopwatch, "queued", stopwatch_)
     reasons = report(two_layers).declined
     assert len(reasons) == 2 and all("the whole function measured" in r.why for r in reasons)
+
+
+def test_a_brief_program_must_also_win_by_the_hosts_clock_but_not_in_a_loop(watch, monkeypatch):
+    def looped(x, scale, w):
+        return jax.lax.map(lambda x: layer(x, scale, w), jnp.broadcast_to(x, (10**5, *x.shape)))
+
+    def stopwatch_(calls, device, with_host):
+        return watch(calls, device, with_host) | ({"XLA": 0.1} if with_host else {})
+
+    monkeypatch.setattr(referee.Referee, "on_gpu", True)
+    monkeypatch.setattr(stopwatch, "queued", stopwatch_)
+    assert "so short that a kernel's launch" in report().declined[0].why
+    monkeypatch.setattr(overall, "SMALLEST_SECONDS", 0)
+    assert "the whole function measured" in report().declined[0].why
+    assert report(looped).fusions and "dot_general" not in module(looped)
+
+
+@harness.cross_compiles
+def test_the_gpus_clock_compiles_for_an_h100():
+    compiled = h100.compile_for_h100(compat.wait_and_read_clock, spec(dtype=jnp.uint32))
+    assert "globaltimer" in compiled.as_text()
 
 
 def test_enable_does_not_fuse_the_trials_own_programs(watch, monkeypatch):
@@ -157,10 +179,10 @@ def test_enable_does_not_fuse_the_trials_own_programs(watch, monkeypatch):
 
 
 def test_an_interrupt_loses_no_finished_trial(watch, cache, monkeypatch):
-    def interrupted(calls, device):
+    def interrupted(*args):
         if watch.trials:
             raise KeyboardInterrupt
-        return watch(calls, device)
+        return watch(*args)
 
     monkeypatch.setattr(stopwatch, "queued", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -186,7 +208,7 @@ def test_a_kernel_that_fails_in_its_trial_warns_and_loses(watch, monkeypatch):
 def test_xla_is_not_compiled_where_a_kernel_proves_it_hopeless(monkeypatch):
     monkeypatch.setattr(referee, "_HOPELESS", 0)
     for seconds, labels in ((1e-9, 1), (1.0, 2)):
-        monkeypatch.setattr(stopwatch, "queued", lambda c, _, s=seconds: dict.fromkeys(c, s))
+        monkeypatch.setattr(stopwatch, "queued", lambda c, *_, s=seconds: dict.fromkeys(c, s))
         tuning_cache.path().unlink(missing_ok=True)
         report()
         (stored,) = json.loads(tuning_cache.path().read_text())["trials"]
