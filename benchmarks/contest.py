@@ -25,7 +25,6 @@ from benchmarks.results import BASELINE
 from fusion import oracle, stopwatch, targets
 from fusion.tuning import comparison
 
-_ROUNDING = 2.0**-8  # That of bf16, the coarsest that the cases compute in.
 _AUTOTUNER_COPIES = 3  # XLA's autotuner holds about this many of a product's largest array.
 
 
@@ -159,7 +158,7 @@ def _compile_helpers(case: Case, baseline: jax.stages.Lowered | None) -> None:
     args = case.make()
     if case.donated:
         for x in jax.tree.leaves(args):
-            comparison.shaken(x, _ROUNDING)
+            comparison.shaken(x, comparison.BF16_ROUNDING, 0)
     del args
     compile_comparison(case.result(baseline.out_info))
 
@@ -230,9 +229,8 @@ def _checked(
         spare = [copy(x) if i in case.donated else x for i, x in enumerate(own)]
         return jax.tree.leaves(case.result(jax.block_until_ready(program(*spare))))
 
-    @functools.cache
-    def perturbed() -> list[jax.Array]:
-        shaken = jax.tree.map(lambda x: comparison.shaken(x, _ROUNDING), args)
+    def perturbed(shake: int) -> list[jax.Array]:
+        shaken = jax.tree.map(lambda x: comparison.shaken(x, comparison.BF16_ROUNDING, shake), args)
         return first_result(programs[BASELINE], shaken)
 
     for name, program in programs.items():

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
-import functools
 import itertools
 import os
 import pathlib
@@ -17,10 +16,10 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
+from analysis.program.tracing import Function, PyTree
 from fusion import stopwatch, targets
 from fusion.api import fuse
 from fusion.options import KernelBuildWarning, plain_jit
@@ -29,7 +28,7 @@ from fusion.plan.candidates import Candidate, shortlist
 from fusion.plan.tuning_cache import Entry
 from fusion.report.explaining import explain
 from fusion.report.spelling import spell_seconds
-from fusion.tuning import comparison
+from fusion.tuning.subject import Subject
 from pallas_kernels.device import H100
 
 _MOST_TRIALS, _FINALISTS, _FINAL_ROUNDS = 24, 4, 7
@@ -38,6 +37,7 @@ _LOWERING, _COMPILING, _CHECKING, _TIMING = 0.45, 0.55, 0.75, 0.9
 # The planner's choice stays unless another takes less than this share of its time.
 _MARGIN = 0.99
 
+type _Programs = dict[Trial, concurrent.futures.Future[jax.stages.Compiled]]
 type _Call = Callable[[], list[jax.Array]]
 
 
@@ -86,9 +86,9 @@ class _Tuner:
     """Tunes the products of one function, one after another."""
 
     def __init__(
-        self, fn: Any, args: Any, budget: float, interpret: bool, say: Callable[[str], None]
+        self, subject: Subject, budget: float, interpret: bool, say: Callable[[str], None]
     ) -> None:
-        self._fn, self._arrays = comparison.on_arrays(fn, args)
+        self._subject = subject
         self._budget, self._interpret, self._say = budget, interpret, say
         self._start = time.monotonic()
         self.tuned: dict[str, TunedProduct] = {}
@@ -104,7 +104,7 @@ class _Tuner:
             return self._so_far(candidates)
 
         with chooser.choose_with(pick):
-            explain(self._fn, *self._arrays)
+            explain(self._subject.flat, *self._subject.arrays)
         return untuned[0] if untuned else None
 
     def tune(self, candidates: list[Candidate]) -> TunedProduct:
@@ -129,7 +129,7 @@ class _Tuner:
         known = self.tuned.get(candidates[0].key)
         return known.entry.pick(candidates) if known else candidates[0]
 
-    def _lowered(self, trial: Trial) -> Any:
+    def _lowered(self, trial: Trial) -> jax.stages.Lowered | None:
         """The function under a trial's candidate, or None if its kernel cannot exist."""
         wanted, taken = trial.candidate, []
 
@@ -146,7 +146,7 @@ class _Tuner:
 
         with chooser.choose_with(pick), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", KernelBuildWarning)
-            lowered = jax.jit(fuse(self._fn, interpret=self._interpret)).lower(*self._arrays)
+            lowered = self._subject.lower(fuse(self._subject.flat, interpret=self._interpret))
         # The lowering has put XLA's product in the place of a kernel that failed.
         for warning in caught:
             if warning.category is KernelBuildWarning and f"({wanted.config})" in str(
@@ -156,13 +156,13 @@ class _Tuner:
                 return None
         return lowered if wanted.config is None or (taken and all(taken)) else None
 
-    def _compiled(self, trials: list[Trial]) -> dict[Trial, concurrent.futures.Future[Any]]:
+    def _compiled(self, trials: list[Trial]) -> _Programs:
         """Lowers in this thread, as the planner's context is here, while other threads compile.
 
         XLA and the first kernel are tried whatever the budget. No compilation outlives this call:
         XLA times kernels of its own as it compiles, and they would count as a trial's.
         """
-        futures: dict[Trial, concurrent.futures.Future[Any]] = {}
+        futures: _Programs = {}
         pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         try:
             for trial in trials:
@@ -176,23 +176,20 @@ class _Tuner:
             pool.shutdown(cancel_futures=True)
         return {trial: future for trial, future in futures.items() if not future.cancelled()}
 
-    def _checked(self, futures: dict[Trial, Any]) -> Iterator[tuple[Trial, _Call]]:
+    def _checked(self, futures: _Programs) -> Iterator[tuple[Trial, _Call]]:
         """The trials that run and agree with the first, which is XLA's."""
         (xla, reference), *others = futures.items()
-        call = functools.partial(reference.result(), *self._arrays)
-        expected = jax.block_until_ready(call())
-        yield xla, call
+        yield xla, self._subject.stepper(reference.result())
         for place, (trial, future) in enumerate(others):
             if place and self._left(_CHECKING) < 0:
                 return
             try:
-                call = functools.partial(future.result(), *self._arrays)
-                difference, agrees = comparison.compare(call(), expected)
+                difference, agrees = self._subject.compare(future.result(), reference.result())
             except jax.errors.JaxRuntimeError as error:
                 trial.fault = _first_line(error)
                 continue
             if agrees:
-                yield trial, call
+                yield trial, self._subject.stepper(future.result())
             else:
                 trial.fault = f"its result differs from XLA's by {difference:.2g} of its norm"
 
@@ -220,8 +217,8 @@ def _first_line(problem: object) -> str:
 
 @plain_jit()
 def autotune(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Function,
+    *args: PyTree,
     seconds: float = 25,
     retune: bool = False,
     interpret: bool = False,
@@ -252,7 +249,7 @@ def autotune(
         if progress:
             print(line, file=sys.stderr, flush=True)
 
-    device, tuner = targets.present() or H100, _Tuner(fn, args, seconds, interpret, say)
+    device, tuner = targets.present() or H100, _Tuner(Subject(fn, args), seconds, interpret, say)
     while candidates := tuner.next_product():
         key = candidates[0].key
         if not retune and (entry := tuning_cache.lookup(key, device, interpret)):
