@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.extend.source_info_util import NameStack
 
 from analysis import dtypes
+
+_MOST_UNROLLED = 64
 
 MISSING: list[str] = []
 """The private names that this release of JAX does not have where they were."""
@@ -55,6 +58,17 @@ def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array
 # then flushes their subnormal numbers and overflows their top binade. A fused function gives what
 # `jax.jit` gives, so there XLA keeps the operation.
 REDUCED_AS_F16 = (dtypes.E4M3, dtypes.F4) if jax.__version_info__ < (0, 12, 1) else ()
+
+
+def sum_in_place(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """A sum over `axes` that XLA fuses with a gather that makes `x`.
+
+    Left to itself, it lays `x` out with those axes last, and stores the transposed copy.
+    """
+    if len(axes) == 1 and x.shape[axes[0]] <= _MOST_UNROLLED:  # Each thread adds up its own terms.
+        first, *rest = (lax.index_in_dim(x, i, axes[0], False) for i in range(x.shape[axes[0]]))
+        return sum(rest, first)
+    return lax.reduce_sum(with_layout_constraint(x, Layout(tuple(range(x.ndim)))), axes)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:

@@ -83,5 +83,12 @@ def plus_zero(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, jnp.zeros_like(x), x)
 
 
+def shows_signed_zeros(value: Value) -> bool:
+    """Whether the sign of a zero in `value` could reach a result. No product shows it."""
+    while not value.returned and [user.name for user in value.users] in (["transpose"], [CAST]):
+        value = value.users[0].output
+    return value.returned or not all(user.name in products.NAMES for user in value.users)
+
+
 def follows_product(value: Value) -> bool:
     return any(made_by(leaf, *products.NAMES) for leaf in cone(value)[1])

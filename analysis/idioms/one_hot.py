@@ -14,7 +14,7 @@ from analysis.dtypes import DType
 from analysis.grow.reader import Reader
 from analysis.idioms.matching import CAST, history, is_plain, made_by, replay
 from analysis.ir.index import Index, coordinate
-from analysis.ir.nodes import Apply, Node, Position
+from analysis.ir.nodes import Apply, Constant, Node, Position
 from analysis.program.graph import Op, Value
 
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "gather", "stop_gradient")
@@ -26,12 +26,14 @@ class OneHot:
 
     Attributes:
         side: which operand of `equal` has the labels.
+        first: the label that stands for place 0.
     """
 
     moves: Sequence[Op]
     equal: Op
     side: int
     axis: int
+    first: int
 
     @property
     def sources(self) -> list[Value]:
@@ -45,6 +47,7 @@ class OneHot:
         labels = lax.index_in_dim(moved, 0, self.axis, keepdims=False)
         places = labels.astype(jnp.int32)
         is_whole = places.astype(labels.dtype) == labels
+        places -= self.first
         return places, is_whole & (places >= 0) & (places < moved.shape[self.axis])
 
 
@@ -54,13 +57,17 @@ def _counts_to(dtype: DType, last: int) -> bool:
     return jnp.issubdtype(dtype, jnp.integer) and last <= dtypes.limits(dtype)[1]
 
 
-def _is_counter(node: Node, along: Index) -> bool:
-    """Whether `node` is the coordinate `along` itself, in types in which it never repeats."""
+def _first_position(node: Node, along: Index) -> int | None:
+    """If `node` counts up with the coordinate `along` and never repeats, where it starts."""
+    first = 0
+    match node:
+        case Apply(dtypes.I32, "add", (Position() as position, Constant() as offset)):
+            node, first = position, offset.value
     while isinstance(node, Apply) and node.op == "convert":
         if not _counts_to(node.dtype, along.bounds[1]):
-            return False
+            return None
         node = node.args[0]
-    return isinstance(node, Position) and node.index is along
+    return first if isinstance(node, Position) and node.index is along else None
 
 
 def one_hot(value: Value, axis: int) -> OneHot | None:
@@ -70,7 +77,7 @@ def one_hot(value: Value, axis: int) -> OneHot | None:
         return None
     ops = [*steps, equal]
     for operand in equal.inputs:
-        origin, before = history(operand, CAST, *_MOVES)
+        origin, before = history(operand, CAST, "add", *_MOVES)
         ops += [*before, *filter(None, [made_by(origin, "iota")])]
     types = {v.dtype for op in ops for v in op.outputs}
     if not all(map(is_plain, ops)) or any(jnp.issubdtype(t, jnp.complexfloating) for t in types):
@@ -82,6 +89,7 @@ def one_hot(value: Value, axis: int) -> OneHot | None:
     if isinstance(node, Apply) and node.op == "eq":
         for side in (0, 1):
             labels, positions = node.args[side], node.args[1 - side]
-            if _is_counter(positions, at[axis]) and labels.names.isdisjoint(at[axis].names):
-                return OneHot([op for op in steps if op.name != CAST], equal, side, axis)
+            first = _first_position(positions, at[axis])
+            if first is not None and labels.names.isdisjoint(at[axis].names):
+                return OneHot([op for op in steps if op.name != CAST], equal, side, axis, first)
     return None

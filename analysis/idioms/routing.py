@@ -13,10 +13,11 @@ from analysis.idioms.matching import (
     cone,
     made_by,
     plus_zero,
+    shows_signed_zeros,
     tabulate,
 )
 from analysis.program.graph import Graph, Op, Value
-from analysis.rules import elementwise, products
+from analysis.rules import elementwise
 
 _MOST_BINS = 128  # With more, atomic additions collide rarely enough to be quicker.
 
@@ -100,14 +101,12 @@ class Permutations:
         if not np.array_equal(tabulate(ops, {order: places}, indices), places // count):
             return None
 
-        # A product cannot show the sign of a zero in its operand.
-        users = op.output.users
-        only_multiplied = not op.output.returned and all(u.name in products.NAMES for u in users)
+        is_signed = shows_signed_zeros(op.output)
 
         def gather(updates: jax.Array, inverse: jax.Array) -> jax.Array:
             taken = updates.at[inverse].get(mode="promise_in_bounds", wrap_negative_indices=False)
             if count == 1:
-                return taken if only_multiplied else plus_zero(taken)
+                return plus_zero(taken) if is_signed else taken
             return jnp.sum(taken.reshape(-1, count, *target.shape[1:]), 1, dtype=updates.dtype)
 
         return gather, (updates, self.inverse(op, order))

@@ -136,7 +136,8 @@ def _pull_concatenate(op: Op, at: Coordinates, read: ElementAt) -> Node:
     return constant(0, op.output.dtype) if result is None else result
 
 
-def _fill_value(op: Op) -> Node:
+def fill_value(op: Op) -> Constant:
+    """What a gather gives for an index out of range."""
     dtype, value = op.output.dtype, op.params["fill_value"]
     if value is None:
         value = jnp.nan if is_float(dtype) else limits(dtype)[0 if is_signed(dtype) else 1]
@@ -161,7 +162,7 @@ def _pull_gather(op: Op, at: Coordinates, read: ElementAt) -> Node:
     result = read(x, tuple(inside))
     if op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         for check in checks:
-            result = select(check, result, _fill_value(op))
+            result = select(check, result, fill_value(op))
     return result
 
 

@@ -108,7 +108,7 @@ def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list
         if rewritten is None:
             return as_written()
         lowered, plans = _lower_recorded(request, rewritten)
-        return lowered if any(plan.fused for plan in plans) else as_written()[0], plans
+        return lowered if any(plan.changes_program for plan in plans) else as_written()[0], plans
 
     return failures.attempt("fusing a sharded function", Options(), on_shards, as_written)
 
@@ -134,7 +134,7 @@ def _lower(request: Request) -> Lowered:
             lowered, plans = _lower_regions(request, primitive.around(jaxpr, options))
     else:
         return request.lower(jaxpr)
-    if any(plan.fused or plan.declined for plan in plans):
+    if any(plan.changes_program or plan.declined for plan in plans):
         for listener in LISTENERS:
             listener(request.name, plans)
     return lowered

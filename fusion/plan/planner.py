@@ -7,13 +7,14 @@ import contextvars
 import dataclasses
 import functools
 import gc
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
 
 from analysis import idioms
 from analysis.grow.driver import Fused, fuse_products, leave_products
+from analysis.idioms.shortcuts import driver as shortcuts
 from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
@@ -21,6 +22,7 @@ from fusion.options import Options
 from fusion.plan import overall, scans
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
+from fusion.primitives.grouped import grouped_dot
 from fusion.targets import Target
 
 _PROGRAM: contextvars.ContextVar[core.Jaxpr] = contextvars.ContextVar("program")
@@ -43,6 +45,11 @@ class Plan:
     graph: Graph
     fused: list[Fused[Choice]]
     declined: list[Reason]
+    shortcuts: Sequence[Reason] = ()
+
+    @property
+    def changes_program(self) -> bool:
+        return bool(self.fused or self.shortcuts)
 
 
 @contextlib.contextmanager
@@ -86,13 +93,28 @@ def make_plan(
         graph = Graph(jaxpr, inline)
         return Plan(graph, [], leave_products(graph, refusal))
 
-    def draft(referee: Referee, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
+    # A back end that is asked for by name runs each product as it is written.
+    is_auto = options.backend == "auto"
+    saving_work = shortcuts.saving_work(grouped_dot) if is_auto else ()
+    saving_memory = shortcuts.SAVING_MEMORY if is_auto else ()
+
+    def shortened() -> tuple[Graph, list[Reason]]:
         graph = Graph(jaxpr, inline)
         scans.read_in_place(graph, inline)
+        return graph, shortcuts.take(graph, saving_work)
+
+    def draft(referee: Referee, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
+        graph, taken = shortened()
         idioms.restate(graph)
+        taken += shortcuts.take(graph, saving_memory)
         choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
-        return Plan(graph, *fuse_products(graph, guarded, decided))
+        plan = Plan(graph, *fuse_products(graph, guarded, decided), shortcuts=taken)
+        if taken and not plan.fused:  # The idioms only serve kernels.
+            graph, taken = shortened()
+            taken += shortcuts.take(graph, saving_memory)
+            return Plan(graph, [], plan.declined, shortcuts=taken)
+        return plan
 
     def planned() -> Plan:
         referee = Referee(options, target.device, donated)

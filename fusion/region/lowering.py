@@ -138,7 +138,9 @@ def _lower_region(
         )
     graph, plain = plan.graph, runs.as_function(call_jaxpr)
     ops = [_entered(op, options) for op in graph.ops]
-    if not plan.fused and all(new is old for new, old in zip(ops, graph.ops, strict=True)):
+    if not plan.changes_program and all(
+        new is old for new, old in zip(ops, graph.ops, strict=True)
+    ):
         return mlir.lower_fun(plain)(ctx, *args)
 
     def run(*arrays: Any) -> Sequence[Any]:

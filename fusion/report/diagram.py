@@ -133,6 +133,9 @@ def _summary(report: Findings) -> list[Html]:
             for row in gains
         )
         parts.append(markup.table(["largest gains", "", "where", "product"], cells))
+    if report.shortcuts:
+        rewritten = ([each.source, _blame(each)] for each in dict.fromkeys(report.shortcuts))
+        parts.append(markup.table(["rewritten", "how"], rewritten))
     if outside := text.costliest_outside(report):
         cells = (
             [tag("span.whole", spell_seconds(row.seconds)), row.basis, row.place, _blame(row.first)]
@@ -142,7 +145,7 @@ def _summary(report: Findings) -> list[Html]:
     return parts
 
 
-def _blame(left: Leftover) -> Html:
+def _blame(left: Reason) -> Html:
     return tag("span", tag("code", left.primitive), f": {text.spell_why(left)}")
 
 

@@ -175,6 +175,7 @@ class Findings:
         outside: XLA's other work, as far as it is next to a product.
         fused_share: the share of the products' FLOPs, as they are written, that kernels run.
         totals: missing if the plans were collected one by one, with no program around them.
+        shortcuts: the operations that a rule of algebra replaced by less work, each with how.
     """
 
     fusions: tuple[PlannedFusion, ...]
@@ -184,6 +185,7 @@ class Findings:
     outside: tuple[Leftover, ...] = ()
     fused_share: float = 0.0
     totals: Totals | None = None
+    shortcuts: tuple[Reason, ...] = ()
 
     @property
     def bytes_saved(self) -> int:
@@ -195,11 +197,11 @@ class Findings:
 
     @property
     def headline(self) -> str:
-        if not self.fusions and not self.declined:
+        if not self.fusions and not self.declined and not self.shortcuts:
             return f"No matrix product to fuse. Planned for {self.gpu}."
-        return (
-            f"{len(self.fusions)} fused, {len(self.declined)} left to XLA. Planned for {self.gpu}."
-        )
+        counts = f"{len(self.fusions)} fused, {len(self.declined)} left to XLA"
+        counts += f", {len(self.shortcuts)} rewritten" * bool(self.shortcuts)
+        return f"{counts}. Planned for {self.gpu}."
 
 
 def spell_context(module: str, phase: str) -> str:

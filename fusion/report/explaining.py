@@ -47,6 +47,7 @@ class Report(Findings):
             "fusions": [fusion.to_dict() for fusion in self.fusions],
             "declined": [dataclasses.asdict(reason) for reason in self.declined],
             "outside": [dataclasses.asdict(reason) for reason in self.outside],
+            "shortcuts": [dataclasses.asdict(reason) for reason in self.shortcuts],
         }
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
@@ -67,7 +68,8 @@ def _report(ledger: Ledger, assumed: bool, totals: Totals | None) -> Report:
         tuple(ledger.declined),
         tuple(ledger.outside),
     )
-    return Report(fusions, declined, ledger.device, assumed, outside, ledger.fused_share, totals)
+    share, shortcuts = ledger.fused_share, tuple(ledger.shortcuts)
+    return Report(fusions, declined, ledger.device, assumed, outside, share, totals, shortcuts)
 
 
 def report_of(plans: Sequence[Plan]) -> Report:

@@ -114,6 +114,7 @@ class Ledger:
         self.fusions: list[PlannedFusion] = []
         self.declined: list[Leftover] = []
         self.outside: list[Leftover] = []
+        self.shortcuts: list[Reason] = []
         self.device = device
         self._graphs: list[tuple[Graph, Around, Sequence[Pass]]] = []
         self._seconds = 0.0
@@ -134,6 +135,7 @@ class Ledger:
         self._count_flops(graph, kernels, runs)
         self.fusions += (self._completed(kernel, around) for kernel in kernels)
         self.declined += self._declined(plan, times, around)
+        self.shortcuts += plan.shortcuts
         costly = {op: time for op, time in times.items() if time > _NEGLIGIBLE * seconds}
         self.outside += self._outside(launches, kernels, costly, around)
 
@@ -205,10 +207,18 @@ class Ledger:
             return graph
 
         peak = xla_peak = _peak_bytes(self._graphs)
-        if self.fusions:
+        if self.fusions or self.shortcuts:
             walk(top, visit)
             xla_peak = _peak_bytes(plain)
         gain = sum(f.runs * (f.times[1] - f.times[0]) for f in self.fusions)
+        if self.shortcuts:  # The plans no longer hold all of the work that was written.
+            launches = ((_runs(around), each) for _, around, found in plain for each in found)
+            written = sum(
+                runs * traffic.seconds(launch, self.device)
+                for runs, launch in launches
+                if not _is_visited_later(launch.op)
+            )
+            gain = max(gain, written - self._seconds)
         return Totals(self._seconds, self._seconds + gain, peak, xla_peak)
 
 

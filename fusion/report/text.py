@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ _FEW = 3
 
 def figures(report: Findings) -> list[tuple[str, str]]:
     """The name and the value of each total, which says how it is known."""
-    if not report.fusions and not report.declined:
+    if not report.fusions and not report.declined and not report.shortcuts:
         return []
     found = [("in kernels", f"{report.fused_share:.0%} of the products' FLOPs (counted)")]
     if not (totals := report.totals):
@@ -63,6 +64,11 @@ def summary(report: Findings) -> str:
     for row in gains:
         what = f"{spell_calls(row.calls)} of {row.first.extents} at {row.place}"
         lines.append(f"  {spell_seconds(row.gain):>9} {row.basis:<9}  {what}")
+    if rewritten := collections.Counter(report.shortcuts).most_common(_FEW):
+        lines.append("Rewritten")
+    for shortcut, calls in rewritten:
+        lines.append(f"  {spell_calls(calls)} of {shortcut.primitive} at {shortcut.source}")
+        lines.append(f"{'':23}{spell_why(shortcut)}")
     if outside := costliest_outside(report):
         lines.append("Costliest outside kernels")
     for left in outside:
@@ -83,6 +89,8 @@ def details(report: Findings) -> str:
     declined = rows.fold(report.declined, str)
     blocks = [(row.seconds, str(_for_all(row)), row.calls) for row in kernels]
     blocks += [(row.seconds, _declined_detail(_for_all(row)), row.calls) for row in declined]
+    rewritten = collections.Counter(report.shortcuts)
+    blocks += [(0, f"Rewritten: {shortcut}", calls) for shortcut, calls in rewritten.items()]
     blocks.sort(key=lambda block: -block[0])
     texts = (text + f"\n  repeats   {calls} times" * (calls > 1) for _, text, calls in blocks)
     return "\n\n".join([summary(report), *texts])

@@ -22,14 +22,14 @@ def _numbers(dtype, small):
         lo, hi = dtypes.limits(dtype)
         return [n for n in (0, 1, 2, 3, 4, 7, -1, -5, lo, hi) if lo <= n <= hi]
     if small:
-        return [0, 1, -1, 2, -3]
+        return [0, -0.0, 1, -1, 2, -3] + [math.inf, -math.inf, np.nan] * (small == "!")
     largest = float(jnp.finfo(dtype).max)
     return [0.0, -0.0, 1, -1.5, 0.3, 14, -100, 1000, largest, -largest, -math.inf, math.inf, np.nan]
 
 
 @st.composite
 def _array(draw, word):
-    name, sizes, small = re.fullmatch(r"(\w+)\[([\d,]*)\](~?)", word).groups()
+    name, sizes, small = re.fullmatch(r"(\w+)\[([\d,]*)\]([~!]?)", word).groups()
     dtype, shape = _TYPES[name], [int(size) for size in sizes.split(",") if size]
     # With few distinct numbers in an array, ties and rows of one number are common.
     numbers = draw(st.lists(st.sampled_from(_numbers(dtype, small)), min_size=1, max_size=4))
@@ -41,7 +41,10 @@ def _array(draw, word):
 
 
 def drawn(specs):
-    """Arrays such as "f32[3,4] s32[3]". With "~", floats are small integers, which sum exactly."""
+    """Arrays such as "f32[3,4] s32[3]".
+
+    With "~" floats are small integers, which sum exactly. With "!" some are not finite.
+    """
     return st.tuples(*map(_array, specs.split()))
 
 

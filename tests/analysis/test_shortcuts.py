@@ -1,0 +1,304 @@
+"""Each shortcut is an identity, fires where it pays and nowhere else, and saves what it should."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+
+import fusion
+from analysis.idioms.shortcuts import driver, lookups, selections, thin
+from analysis.program.graph import Graph, evaluate
+from fusion.primitives.grouped import grouped_dot
+from tests.support import h100, harness
+from tests.support.laws import assert_equal, drawn, lawful
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+SELECTED, LOOKUP, GROUPED = "only these elements", "makes it a gather", "one grouped product"
+OUTER, ONE_PRODUCT, FUSED = "sums nothing", "is one matrix product", "need not be stored"
+
+
+@contextlib.contextmanager
+def at_any_size():
+    with (
+        mock.patch.object(selections, "LEAST_GAIN", 0),
+        mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
+        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
+    ):
+        yield
+
+
+def assert_taken(taken, effect):
+    whys = [reason.why for reason in taken]
+    assert any(effect in why for why in whys) if effect else not whys, whys
+
+
+@dataclasses.dataclass
+class Law:
+    """`fn` on arrays like `specs` takes the shortcut of this `effect`. A near miss takes none."""
+
+    effect: str
+    fn: Callable
+    specs: str
+    rtol: float = 0
+    zero_weights: bool = False  # What has zero weight need not be read, so its NaN may not show.
+
+    @functools.cached_property
+    def compiled(self):
+        def both(*args):
+            graph = Graph(jax.make_jaxpr(self.fn)(*args))
+            with at_any_size():
+                taken = driver.take(graph, driver.saving_work(grouped_dot))
+                assert_taken(taken + driver.take(graph, driver.SAVING_MEMORY), self.effect)
+            known = dict(zip(graph.inputs, args, strict=True))
+            return evaluate(graph.ops, known, graph.outputs), jax.tree.leaves(self.fn(*args))
+
+        return jax.jit(both)
+
+
+def outer(x, y):
+    return jnp.einsum("bk,bn->bkn", x, y)
+
+
+def picked(x, w, which):
+    return jax.vmap(lambda row, i: row @ w[i])(x, which)
+
+
+def quadratic_forms(x, matrices):
+    return jnp.einsum("ni,cij,nj->nc", x, matrices, x)
+
+
+def bags(table, rows, weights):
+    return jnp.einsum("bjd,bj->bd", jnp.take(table, rows, axis=0), weights)
+
+
+def look_up(table, rows):
+    return jax.nn.one_hot(rows, len(table), dtype=table.dtype) @ table
+
+
+AB, BATCHED = "f32[4,3]! f32[3,4]!", "f32[2,4,3]! f32[2,3,5]!"
+
+# The first of each kind runs by default.
+KINDS = [
+    {
+        "diagonal": Law(SELECTED, lambda a, b: jnp.diag(a @ b), AB),
+        "other_diagonal": Law(SELECTED, lambda a, b: jnp.diagonal(a @ b, -1, 2, 1), BATCHED),
+        "trace": Law(SELECTED, lambda a, b: jnp.trace(a @ b, 1), "f32[4,3]~ f32[3,4]~"),
+        "einsum_diagonal": Law(SELECTED, lambda a, b: jnp.einsum("ii->i", a @ b), AB),
+        "times_identity": Law(
+            SELECTED, lambda a, b: (a @ b * jnp.eye(4)).sum(0), AB, zero_weights=True
+        ),
+        "diagonal_of_a_kernel": Law(
+            SELECTED, lambda a, b, c: jnp.diag(jnp.abs(c[:, None] - 2 * (a @ b).T)), f"{AB} f32[4]!"
+        ),
+        "triangle": Law("", lambda a, b: jnp.tril(a @ b).sum(0), "f32[4,3]~ f32[3,4]~"),
+    },
+    {
+        "last_token": Law(SELECTED, lambda a, b, c: (a @ b + c)[:, -1], f"{BATCHED} f32[5]!"),
+        "strided": Law(SELECTED, lambda a, b: lax.slice(a @ b, (1, 0), (4, 3), (2, 2)), AB),
+        "window": Law(
+            SELECTED, lambda a, b, i: lax.dynamic_slice(a @ b, i, (2, 3)), f"{AB} s32[2]"
+        ),
+        "of_two_products": Law(SELECTED, lambda a, b: (a @ b * (a @ -b))[1:3], AB),
+        "of_a_chain": Law(SELECTED, lambda a, b: (a @ b @ a)[0], "f32[4,3]~ f32[3,4]~"),
+        "also_returned": Law("", lambda a, b: (y := a @ b, y[0]), AB),
+        "halves": Law("", lambda a, b: jnp.multiply(*jnp.split(a @ b, 2, 1)), AB),
+    },
+    {
+        "filled_rows": Law(SELECTED, lambda a, b, i: jnp.take(a @ b, i, 0), f"{AB} s32[2,3]"),
+        "columns": Law(SELECTED, lambda a, b, i: (a @ b)[:, :, i], f"{BATCHED} u8[3]"),
+        "pairs": Law(SELECTED, lambda a, b, i, j: (a @ b)[i, j], f"{AB} s32[5] s32[5]"),
+        "along_an_axis": Law(
+            SELECTED, lambda a, b, i: jnp.take_along_axis(a @ b, i, 2), f"{BATCHED} s32[2,4,2]"
+        ),
+        "integers": Law(SELECTED, lambda a, b, i: (a @ b)[i], "s32[4,3] s32[3,2] s32[1]"),
+        "windows": Law(
+            "",
+            lambda a, b, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(a @ b, j, 2))(i),
+            f"{AB} s32[3]",
+        ),
+    },
+    {
+        "one_hot": Law(LOOKUP, look_up, "f32[4,3] s32[2,5]", zero_weights=True),
+        "on_the_right": Law(
+            LOOKUP,
+            lambda t, i: t @ (jnp.arange(4)[:, None] == i),
+            "bf16[3,4]! s8[5]",
+            zero_weights=True,
+        ),
+        "for_each_batch": Law(
+            LOOKUP,
+            lambda t, i: jnp.einsum("bdv,tbv->btd", t, jax.nn.one_hot(i, 4)),
+            "f32[2,3,4]~ s32[5,2]",
+        ),
+        "rows_of_eye": Law(LOOKUP, lambda t, i: jnp.eye(4)[i] @ t, "f32[4,3]~ s32[5]"),
+        "float_labels": Law(LOOKUP, lambda t, i: (i == jnp.arange(4.0)) @ t, "f32[4,3]~ f32[5,1]"),
+        "summed_by_label": Law("", lambda t, i: jax.nn.one_hot(i, 4).T @ t, "f32[4,3]~ s32[4]"),
+        "positions_that_wrap": Law(
+            "", lambda t, i: (i == lax.iota(jnp.uint8, 300)) @ t, "f32[300,2]~ u8[3,1]"
+        ),
+    },
+    {
+        "picked": Law(GROUPED, picked, "f32[7,3]! f32[3,3,4]! s32[7]"),
+        "top_two_filled": Law(
+            GROUPED,
+            lambda x, w, i: jnp.einsum("td,tend->ten", x, jnp.take(w, i, 0).astype(F32)),
+            "f32[4,3]! bf16[3,2,3]! s32[4,2]",
+        ),
+        "summed_over_picks": Law(
+            GROUPED,
+            lambda x, w, i: jnp.einsum("tefd,tef->td", w[i], x),
+            "f32[4,2,3]! f32[3,3,5]! s32[4,2]",
+        ),
+        "several_rows": Law(GROUPED, lambda x, w, i: x @ w[i], "f32[6,2,3]! f32[2,3,4]! s32[6]"),
+        "by_one_hot": Law(
+            GROUPED,
+            lambda x, w, i: jnp.einsum(
+                "bk,bkn->bn", x, jnp.einsum("bg,gkn->bkn", jax.nn.one_hot(i, 3), w)
+            ),
+            "f32[7,2]~ f32[3,2,4]~ s32[7]",
+        ),
+        "few_rows": Law(FUSED, picked, "f32[3,3]! f32[4,3,4]! s32[3]"),
+    },
+    {
+        "fisher": Law(
+            ONE_PRODUCT, lambda x, y: jnp.square(outer(x, y)).sum(0), "f32[3,4] f32[3,5]", 1e-5
+        ),
+        "norms": Law(
+            ONE_PRODUCT, lambda x, y: (outer(x, y) ** 2).sum((1, 2)), "f32[3,4] f32[3,5]", 1e-5
+        ),
+        "magnitudes": Law(
+            ONE_PRODUCT,
+            lambda x, y: jnp.abs(x[:, None] * y[:, :, None]).mean(0),
+            "bf16[3,4] bf16[3,5]",
+            0.02,
+        ),
+        "clipped": Law(
+            ONE_PRODUCT,
+            lambda x, y, c: (outer(x, y).T * c).sum(2),
+            "f32[3,4]! f32[3,5]! f32[3]!",
+        ),
+        "no_monomial": Law(
+            OUTER, lambda x, y: jnp.abs(outer(x, y) + 1).sum(0), "f32[3,4]! f32[3,5]!"
+        ),
+    },
+    {
+        "bags": Law(FUSED, bags, "f32[5,3]! s32[4,2] f32[4,2]!"),
+        "quadratic_forms": Law(FUSED, quadratic_forms, "f32[9,5]! f32[2,5,5]!"),
+        "long_bags_transposed": Law(
+            FUSED,
+            lambda t, i, w: (t[i].mT @ w[..., None])[..., 0],
+            "f32[5,3]~ s32[2,70] f32[2,70]~",
+        ),
+        "scores_of_samples": Law(
+            FUSED,
+            lambda q, t, i: jnp.einsum("bd,bjd->bj", q, t[i]),
+            "bf16[4,3]! bf16[5,3]! s32[4,2]",
+        ),
+        "plain_matrices": Law(
+            "", lambda w, x: jnp.einsum("bkn,bk->bn", w, x), "f32[2,3,4] f32[2,3]~"
+        ),
+    },
+]
+LAWS = [
+    pytest.param(law, id=name, marks=[pytest.mark.slow] * (place > 0))
+    for kind in KINDS
+    for place, (name, law) in enumerate(kind.items())
+]
+
+
+@pytest.mark.parametrize("law", LAWS)
+@lawful
+@given(data=st.data())
+def test_a_shortcut_changes_no_value(law, data):
+    shortened, written = jax.device_get(law.compiled(*data.draw(drawn(law.specs))))
+    for got, want in zip(shortened, written, strict=True):
+        shown = ~np.isnan(want) if law.zero_weights else ...
+        # XLA's own products differ in the sign that they give to a sum of zeros.
+        assert_equal(got[shown], want[shown], law.rtol, signed_zeros=law.effect == LOOKUP)
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, F32)
+
+
+def bf16(*shape):
+    return jax.ShapeDtypeStruct(shape, BF16)
+
+
+def s32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+# The effect, the function, its arguments, and the most MiB of temporary memory on an H100.
+LARGE = {
+    "diagonal": (SELECTED, lambda a, b: jnp.diag(a @ b), [f32(6000, 24), f32(24, 6000)], 1),
+    "last_token": (
+        SELECTED,
+        lambda x, w: (x @ w)[:, -1],
+        [bf16(8, 2048, 512), bf16(512, 8192)],
+        34,
+    ),
+    "one_hot": (LOOKUP, look_up, [bf16(20000, 256), s32(16384)], 1),
+    "picked": (GROUPED, picked, [bf16(2048, 512), bf16(8, 512, 768), s32(2048)], 16),
+    "fisher": (ONE_PRODUCT, lambda x, y: (outer(x, y) ** 2).sum(0), [f32(1024, 1024)] * 2, 48),
+    "bags": (FUSED, bags, [f32(100000, 256), s32(65536, 16), f32(65536, 16)], 16),
+    "long_bags": (FUSED, bags, [bf16(100000, 256), s32(8192, 200), bf16(8192, 200)], 16),
+}
+
+
+@harness.cross_compiles
+@pytest.mark.parametrize(
+    "name", ["one_hot", *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE if n != "one_hot")]
+)
+def test_a_shortcut_is_reported_and_takes_effect(name):
+    effect, fn, args, mebibytes = LARGE[name]
+    report = fusion.explain(fn, *args)
+    assert_taken(report.shortcuts, effect)
+    assert effect in str(report) and effect in str(report.to_dict())
+    compiled = h100.compile_for_h100(fusion.fuse(fn), *args)
+    assert compiled.memory_analysis().temp_size_in_bytes <= mebibytes << 20
+
+
+NO_GAIN = {
+    "most_columns": (lambda x, w: (x @ w)[:, :3000], [bf16(4096, 512), bf16(512, 4096)]),
+    "a_copy_of_half_a_weight": (lambda x, w: (x @ w)[:, ::2], [bf16(8, 4096), bf16(4096, 4096)]),
+    "many_pairs": (lambda x, i: (x @ x.T)[i, i[::-1]], [bf16(1024, 512), s32(500000)]),
+    "full_tiles": (lambda x, w, i: x @ w[i], [bf16(64, 256, 1024), bf16(4, 1024, 1024), s32(64)]),
+}
+
+
+@pytest.mark.parametrize("fn, args", NO_GAIN.values(), ids=NO_GAIN)
+def test_no_shortcut_is_taken_for_no_gain(fn, args):
+    graph = Graph(jax.make_jaxpr(fn)(*args))
+    assert not driver.take(graph, [*driver.saving_work(grouped_dot), *driver.SAVING_MEMORY])
+
+
+@harness.cross_compiles
+@pytest.mark.slow
+def test_xla_still_needs_help_to_sum_a_gather_in_place():
+    args = f32(1000, 256), s32(4096, 32), f32(4096, 32, 1)
+    compiled = h100.compile_for_h100(lambda table, rows, w: (table[rows] * w).sum(1), *args)
+    assert compiled.memory_analysis().temp_size_in_bytes >= 4096 * 32 * 256 * 4
+
+
+def test_a_back_end_asked_for_by_name_runs_the_product():
+    report = fusion.explain(look_up, bf16(200, 64), s32(32), backend="triton")
+    assert len(report.fusions) == 1 and not report.shortcuts
+
+
+def test_picked_matrices_go_through_a_grouped_kernel():
+    args = harness.arrays("bf16[256,256]~2 bf16[8,256,512]~2 s32[256]<8")
+    lowered = jax.jit(fusion.fuse(picked, interpret=not harness.ON_GPU)).lower(*args)
+    assert len(harness.kernels(lowered)) == 1
+    x, w, which = (np.asarray(a, np.float32) for a in args)
+    want = np.stack([row @ w[int(i)] for row, i in zip(x, which, strict=True)])
+    harness.assert_same(lowered.compile()(*args), want.astype(BF16))
