@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from analysis import idioms
-from analysis.grow.driver import Fused, fuse_products, reason
+from analysis.grow.driver import Decision, Fused, fuse_products, reason
 from analysis.grow.growth import PARTS
 from analysis.ir import pointers
 from analysis.ir.gemm import Array, GemmFusion
@@ -22,7 +22,7 @@ from analysis.ir.terms import find
 from analysis.program.graph import Graph, Op, Value
 from analysis.program.tracing import Function, PyTree, is_array, trace
 from analysis.program.walk import walk
-from analysis.reasons import Reason
+from analysis.reasons import Reason, Refusal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +150,7 @@ def analyze(fn: Function, *args: PyTree, **kwargs: PyTree) -> Analysis:
     """
     fusions: list[Fusion] = []
     declined: list[Reason] = []
-    decisions: dict[Hashable, object] = {}
+    decisions: dict[Hashable, Decision[None] | Refusal] = {}
 
     def visit(jaxpr: core.Jaxpr, around: tuple[Op, ...]) -> Graph:
         graph = Graph(jaxpr)

@@ -34,6 +34,7 @@ class _Part:
 
     def _new_views(self, op: Op) -> set[tuple[Value, Hashable]]:
         views = self.views[op.output]
+        found: set[tuple[Value, Hashable]]
         if op.name in movement.PULL:
             found = {(v, (view, op, i)) for view in views for i, v in enumerate(op.inputs)}
         else:

@@ -285,9 +285,11 @@ def test_no_shortcut_is_taken_for_no_gain(fn, args):
 @harness.cross_compiles
 @pytest.mark.slow
 def test_xla_still_needs_help_to_sum_a_gather_in_place():
-    args = f32(1000, 256), s32(4096, 32), f32(4096, 32, 1)
-    compiled = h100.compile_for_h100(lambda table, rows, w: (table[rows] * w).sum(1), *args)
-    assert compiled.memory_analysis().temp_size_in_bytes >= 4096 * 32 * 256 * 4
+    args = f32(100000, 512), s32(131072, 32), f32(131072, 32)
+    compiled = h100.compile_for_h100(
+        lambda table, rows, w: (jnp.take(table, rows, 0) * w[..., None]).sum(1), *args
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes >= 131072 * 32 * 512 * 4
 
 
 def test_a_back_end_asked_for_by_name_runs_the_product():

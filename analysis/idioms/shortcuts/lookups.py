@@ -38,7 +38,8 @@ def one_hot_product(op: Op) -> Replacement:
     if product is None or len(product.summed) != 1:
         return None
     for side in (0, 1):
-        if hot := one_hot(op.inputs[side], list(product.roles[side]).index(product.summed[0])):
+        (axis,) = (d for d, role in enumerate(product.roles[side]) if role in product.summed)
+        if hot := one_hot(op.inputs[side], axis):
             return _lookup(product, side, hot), (op.inputs[1 - side], *hot.sources)
     return None
 
