@@ -50,20 +50,22 @@ def verify(
             require(_is_finite, output, "what is finite in plain JAX is finite")
     if program.exact and keeps_casts:
         for output, (want, got) in enumerate(zip(wanted, results, strict=True)):
-            _require_exact(output, want.nearest(got), got)
+            fault = _inexact(want.nearest(got), got)
+            # XLA sums a bf16 cotangent in bf16, so plain JAX is not always exact either.
+            if fault and not _inexact(want, np.asarray(jax.tree.leaves(baseline())[output])):
+                raise oracle.ContractError(f"output {output} {fault}")
 
 
 def _is_finite(x: np.ndarray) -> np.ndarray:
     return np.isfinite(np.asarray(x).astype(np.float64))
 
 
-def _require_exact(output: int, want: oracle.Expected, result: np.ndarray) -> None:
+def _inexact(want: oracle.Expected, result: np.ndarray) -> str:
     """An exact program must give the oracle's very value wherever its types can hold it."""
     value, got = want.value.astype(np.float64), result.astype(np.float64)
     wrong = (want.allowance == 0) & (got != value) & np.isfinite(value) & np.isfinite(got)
-    if wrong.any():
-        at = tuple(map(int, np.argwhere(wrong)[0]))
-        raise oracle.ContractError(
-            f"output {output} is not exact in {wrong.sum()} of {wrong.size}; "
-            f"element {list(at)} is {got[at]}, not {value[at]}"
-        )
+    if not wrong.any():
+        return ""
+    at = tuple(map(int, np.argwhere(wrong)[0]))
+    example = f"element {list(at)} is {got[at]}, not {value[at]}"
+    return f"is not exact in {wrong.sum()} of {wrong.size}; {example}"
