@@ -14,6 +14,7 @@ import jax
 from analysis.dtypes import FP8, U8, DType
 from pallas_kernels.buffers import aligned_outputs, whole_inputs
 from pallas_kernels.scalar import formats
+from pallas_kernels.scalar.callback import call_on_host
 from pallas_kernels.triton import compat, interpreter
 
 # Functions that every kernel may call. Triton's own maximum and minimum drop NaN.
@@ -71,7 +72,7 @@ def launch(
     """Runs `grid` blocks of the function `name` in `source`, on `args` and then its outputs."""
     if interpret:
         run = functools.partial(interpreter.run, source, name, grid, tuple(out_types))
-        return list(jax.pure_callback(run, list(out_types), *args))
+        return call_on_host(run, out_types, args)
     inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in map(formats.packed, args)]
     outputs = compat.jax_triton().triton_call(
         *whole_inputs(inputs),

@@ -16,6 +16,7 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import fusion
+from pallas_kernels.scalar.callback import call_on_host
 from tests.support import h100
 from tests.support.fusing import integers, kernels
 from tests.support.harness import assert_same
@@ -287,3 +288,20 @@ def test_a_contraction_is_summed_across_two_processes():
         for worker in workers:
             worker.kill()
     assert [text.splitlines()[-1:] for text in printed] == [["2 4"]] * 2
+
+
+def test_an_interpreted_kernel_is_handed_each_devices_shard_with_no_copy_by_jax():
+    """That copy needs one of XLA's threads, and all of them may be running kernels."""
+    seen = []
+
+    def doubled(shard):
+        seen.append(type(shard))
+        return [2 * shard]
+
+    def local(shard):
+        return call_on_host(doubled, [jax.ShapeDtypeStruct(shard.shape, shard.dtype)], [shard])[0]
+
+    mesh, spec = mesh_of(AxisType.Auto), P(("data", "model"))
+    on_each = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    assert_same(jax.jit(on_each)(*place(mesh, [X], [spec])), 2 * X)
+    assert seen == [np.ndarray] * mesh.size

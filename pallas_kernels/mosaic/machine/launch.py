@@ -18,6 +18,7 @@ from pallas_kernels.buffers import aligned_outputs, whole_inputs
 from pallas_kernels.mosaic.machine import simulator
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.scalar import formats, host
+from pallas_kernels.scalar.callback import call_on_host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Launch:
 
     def __call__(self, arguments: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
         if interpret:
-            return self._shaped(jax.pure_callback(self.simulate, self.types, *arguments))
+            return self._shaped(call_on_host(self.simulate, self.types, arguments))
         flat = whole_inputs([formats.packed(x).reshape(-1) for x in arguments])
         return aligned_outputs(self._shaped(_launch_p.bind(*flat, launch=self)))
 
