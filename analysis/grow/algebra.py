@@ -13,10 +13,11 @@ from analysis.ir.gemm import GemmFusion, Loop, Result
 from analysis.ir.guard import Guard
 from analysis.ir.index import Index, Var, coordinate, substitute, unflatten
 from analysis.ir.nodes import Apply, Load, Node, convert, unwidened
-from analysis.ir.pointers import as_digits, digit_sizes
+from analysis.ir.pointers import as_digits, digit_sizes, fragments
 from analysis.ir.terms import find
 
 _MAX_LOOPS = 8
+_SHORT_RUN = 32  # Padding such a run to a tile would more than double the work.
 
 
 def factor_scale(operand: Node) -> tuple[Node, Node | None]:
@@ -71,6 +72,32 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
     loops, results = substitute((loops, results), values)
     b, r, m, n = extents.values()
     return dataclasses.replace(fusion, loops=loops, results=results, b=b, r=r, m=m, n=n)
+
+
+def batch_reduced_runs(fusion: GemmFusion) -> GemmFusion:
+    """Gives each run of m or n that the results reduce a batch element of its own, if tiles cut it.
+
+    A tile reduces equal aligned runs, so of runs of 100 it would store a partial result for every 4
+    elements. As a whole axis the run is padded instead, and gives one.
+    """
+    first, *others = fusion.results
+    address = first.writes[0].address
+    is_shared = all(r.reduction and r.writes[0].address is address for r in (first, *others))
+    if fusion.partition or not is_shared:
+        return fusion
+    for name in "nm":
+        extent = fusion.extents[name]
+        run, *above = fragments(address, name, extent) or (None,)
+        if run and above and not run.stride and run.count > _SHORT_RUN and run.count % 16:
+            runs = extent // run.count
+            b, which = unflatten(coordinate("b", fusion.b * runs), (fusion.b, runs))
+            values = {"b": b, name: which * run.count + coordinate(name, run.count)}
+            loops, results = substitute((fusion.loops, fusion.results), values)
+            m, n = (run.count, fusion.n) if name == "m" else (fusion.m, run.count)
+            return dataclasses.replace(
+                fusion, loops=loops, results=results, b=fusion.b * runs, m=m, n=n
+            )
+    return fusion
 
 
 def widen_fp8(fusion: GemmFusion) -> GemmFusion:

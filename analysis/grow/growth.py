@@ -247,7 +247,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         return sum(not is_fusible_by_xla(u) for u in limits.other_users(value, site.products)) + 1
 
     return Growth(
-        algebra.widen_fp8(algebra.regroup_batch(fusion)),
+        algebra.widen_fp8(algebra.batch_reduced_runs(algebra.regroup_batch(fusion))),
         parts,
         inputs,
         tuple(grower.number[value] for value in outputs),

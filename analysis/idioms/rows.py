@@ -22,7 +22,7 @@ from analysis.idioms.matching import (
     plus_zero,
     tabulate,
 )
-from analysis.idioms.one_hot import one_hot
+from analysis.idioms.one_hot import OneHot, one_hot
 from analysis.program.graph import Op, Value
 from analysis.rules.reductions import TYPES, exp_sum_p
 
@@ -83,8 +83,9 @@ def row_sum(op: Op) -> Replacement:
             x, shifts = _unshifted(other, axes)
             # With more than one term, the two sums could overflow or cancel.
             fits = shifts and weight.shape == other.shape == term.shape
-            if fits and follows_product(x) and one_hot(weight, axes[0]):
-                return functools.partial(_one_hot_sum, axes), (weight, x, *shifts)
+            if fits and follows_product(x) and (hot := one_hot(weight, axes[0])):
+                run = functools.partial(_one_hot_sum, hot, len(shifts))
+                return run, (weight, x, *shifts, *hot.sources)
     return None
 
 
@@ -103,11 +104,12 @@ def _rescaled_exp_sum(
 
 
 def _one_hot_sum(
-    axes: tuple[int, ...], weight: jax.Array, x: jax.Array, *shifts: jax.Array
+    hot: OneHot, count: int, weight: jax.Array, x: jax.Array, *rest: jax.Array
 ) -> jax.Array:
-    picked = jnp.sum(jnp.where(weight != 0, x, 0), axes, keepdims=True)
-    shifted = jnp.squeeze(functools.reduce(jnp.subtract, shifts, picked), axes)
-    return jnp.where(jnp.max(weight, axes) != 0, shifted, 0)
+    """`rest` is `count` shifts, and then the sources of `hot`."""
+    picked = jnp.sum(jnp.where(weight != 0, x, 0), hot.axis, keepdims=True)
+    shifted = jnp.squeeze(functools.reduce(jnp.subtract, rest[:count], picked), hot.axis)
+    return jnp.where(hot.places(*rest[count:])[1], shifted, 0)
 
 
 def _label_axis(

@@ -64,6 +64,7 @@ def evaluate(fusion, inputs):
 UNAPPLIED = {
     "factor_scale": lambda operand: (operand, None),
     "regroup_batch": lambda fusion: fusion,
+    "batch_reduced_runs": lambda fusion: fusion,
     "widen_fp8": lambda fusion: fusion,
     "split_loop": lambda loop: (loop,),
 }
@@ -110,6 +111,17 @@ LAWS = {
     "summed_batch": Law("regroup_batch", lambda x, w: (x @ w).sum(0), "f32[3,2,3]~ f32[3,3,4]~"),
     "greatest_of_a_batch": Law(
         "regroup_batch", lambda x, w: (x @ w).max(0), "f32[3,2,3]~ f32[3,3,4]~", False
+    ),
+    "runs_of_columns": Law(
+        "batch_reduced_runs",
+        lambda x, w: (x @ w).reshape(2, 3, 2, 35).sum(3),
+        "f32[2,3,2]~ f32[2,2,70]~",
+    ),
+    "runs_of_rows": Law(
+        "batch_reduced_runs", lambda x, w: (x @ w).sum(1), "f32[3,36,2]~ f32[2,4]~"
+    ),
+    "aligned_runs": Law(
+        "batch_reduced_runs", lambda x, w: (x @ w).sum(1), "f32[3,48,2]~ f32[2,4]~", False
     ),
     "fp8_into_f32": Law(
         "widen_fp8",

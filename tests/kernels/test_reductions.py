@@ -38,6 +38,7 @@ VIEWS = {
     "both": (lambda y: y, None),
     "minor_part_of_n": (lambda y: y.reshape(-1, 3, 48), 2),
     "major_part_of_n": (lambda y: y.reshape(-1, 3, 48), 1),
+    "runs_that_tiles_cut": (lambda y: y.reshape(-1, 4, 36), 2),
     "part_of_m": (lambda y: y.reshape(15, 5, -1), 1),
 }
 
