@@ -7,9 +7,10 @@ process, and the copy is the very same call, so the whole program then finds its
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -28,6 +29,11 @@ _LAUNCHES = ("mosaic_gpu", "triton_kernel_call")
 # A split copies 64-bit elements too.
 _TYPES = (*dtypes.NAMES, *map(np.dtype, ("int64", "uint64", "float64")))
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
+
+type _Background = tuple[ThreadPoolExecutor, list[Future[None]]]
+_BACKGROUND: contextvars.ContextVar[_Background | None] = contextvars.ContextVar(
+    "assembly", default=None
+)
 
 
 def _launches(operations: Iterable[ir.OpView], symbols: ir.SymbolTable) -> Iterator[ir.Operation]:
@@ -107,5 +113,25 @@ def assemble(operations: Iterable[ir.OpView], symbols: ir.SymbolTable, gpu: jax.
         _check_shared_memory(launch, gpu)
     calls = list(map(_Call.of, launches))
     # Another thread has none of the program's mesh, trace or MLIR context.
+    if background := _BACKGROUND.get():
+        pool, started = background
+        started += (pool.submit(call.compile, gpu) for call in calls)
+        return
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda call: call.compile(gpu), calls))
+
+
+def in_parallel[T](lower: Callable[[], T]) -> T:
+    """`lower()`, with its kernels assembled side by side while it goes on to the next.
+
+    By the time that one fails, its place in the program is long past. So then `lower` runs again,
+    and waits for each kernel, which costs little for those that are already assembled.
+    """
+    started: list[Future[None]] = []
+    with ThreadPoolExecutor(thread_name_prefix="fusion-assembly") as pool:
+        token = _BACKGROUND.set((pool, started))
+        try:
+            lowered = lower()
+        finally:
+            _BACKGROUND.reset(token)
+    return lower() if any(future.exception() for future in started) else lowered

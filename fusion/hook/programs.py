@@ -22,6 +22,7 @@ from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
 from fusion.plan.planner import Plan, collecting_later, make_plan, within
 from fusion.region import primitive
+from pallas_kernels import assembly
 from pallas_kernels.device import H100
 
 # A product that an H100 could finish sooner than this is lost in the cost of launching anything.
@@ -91,8 +92,11 @@ def _declined(jaxpr: core.Jaxpr, options: Options, refusal: Refusal) -> list[Pla
 
 
 def _lower_recorded(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
-    with record.recording() as plans, within(jaxpr):
-        return request.lower(jaxpr), plans
+    def lower() -> tuple[Lowered, list[Plan]]:
+        with record.recording() as plans, within(jaxpr):
+            return request.lower(jaxpr), plans
+
+    return assembly.in_parallel(lower)
 
 
 @collecting_later()
