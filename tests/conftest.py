@@ -7,6 +7,7 @@ _CACHE = tempfile.TemporaryDirectory(prefix="fusion-cache-")
 os.environ["FUSION_CACHE_DIR"] = _CACHE.name
 
 import jax  # noqa: E402
+import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -18,3 +19,14 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--hlo-corpus", help="a folder of XLA's test modules, with their index.json")
+
+
+@pytest.fixture(
+    params=["triton", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mosaic", "auto"))]
+)
+def fuse(request):
+    """`fusion.fuse` on each back end."""
+    from tests.support.fusing import fusing_on  # It starts JAX, which must be configured first.
+
+    with fusing_on(request.param) as fuse:
+        yield fuse

@@ -1,5 +1,6 @@
 """Flax, Equinox and Optax, with their layers unchanged."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -14,8 +15,8 @@ from flax import linen, nnx
 
 import analysis
 import fusion
-from tests.support.fusing import fuse, integers
-from tests.support.harness import assert_same
+from tests.support.fusing import integers
+from tests.support.harness import ON_GPU, assert_same
 
 X = integers(8, 16)
 KEY = jax.random.key(0)
@@ -23,7 +24,8 @@ KEY = jax.random.key(0)
 
 @pytest.fixture(autouse=True)
 def full_precision():
-    with jax.default_matmul_precision("highest"):
+    """An interpreted kernel multiplies in full anyway, and Mosaic takes no product that asks to."""
+    with jax.default_matmul_precision("highest" if ON_GPU else None):
         yield
 
 
@@ -52,6 +54,10 @@ class Tied(nnx.Module):
         return self.second(self.dropout(self.norm(self.first(x))))
 
 
+def bare(fn):
+    return fn
+
+
 def train_step(model, x, *, optimizer):
     loss, grads = nnx.value_and_grad(lambda model: jnp.square(model(x) - x).mean())(model)
     optimizer.update(model, grads)
@@ -59,10 +65,10 @@ def train_step(model, x, *, optimizer):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda f: nnx.jit(fuse(f)), fuse, lambda f: fuse(nnx.jit(f))],
+    ("outer", "inner"), [(nnx.jit, bare), (bare, bare), (bare, nnx.jit)],
     ids=["inside nnx.jit", "alone", "outside nnx.jit"],
 )  # fmt: skip
-def test_three_steps_keep_updates_and_tied_weights(wrap):
+def test_three_steps_keep_updates_and_tied_weights(fuse, outer, inner):
     def train(wrap):
         traces, model = [], Tied()
         optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
@@ -72,10 +78,10 @@ def test_three_steps_keep_updates_and_tied_weights(wrap):
         assert optimizer.step[...] == model.dropout.rngs.count[...] == 3
         return losses, nnx.state((model, optimizer))
 
-    assert_close(train(wrap), train(nnx.jit))
+    assert_close(train(lambda f: outer(fuse(inner(f)))), train(nnx.jit))
 
 
-def test_nnx_grad_outside_fuse_sums_a_tied_gradient_and_keeps_statistics():
+def test_nnx_grad_outside_fuse_sums_a_tied_gradient_and_keeps_statistics(fuse):
     def run(wrap):
         model = Tied()
         grads = nnx.jit(nnx.grad(wrap(lambda model: jnp.square(model(X)).mean())))(model)
@@ -84,7 +90,7 @@ def test_nnx_grad_outside_fuse_sums_a_tied_gradient_and_keeps_statistics():
     assert_close(run(fuse), run(lambda f: f))
 
 
-def test_a_decoding_cache_fills_over_three_steps():
+def test_a_decoding_cache_fills_over_three_steps(fuse):
     def decode(wrap):
         attention = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0))
         attention.init_cache((2, 4, 16))
@@ -96,7 +102,7 @@ def test_a_decoding_cache_fills_over_three_steps():
     assert_close(decode(fuse), decode(lambda f: f))
 
 
-def test_new_attributes_and_returned_objects_keep_their_identity():
+def test_new_attributes_and_returned_objects_keep_their_identity(fuse):
     def probe(model, x):
         model.hidden = nnx.Intermediate(model.first(x))
         return model.first, Tied()
@@ -107,7 +113,7 @@ def test_new_attributes_and_returned_objects_keep_their_identity():
     assert_close(model.hidden[...], model.first(X))
 
 
-def test_a_module_or_its_method_is_fused_with_its_current_state():
+def test_a_module_or_its_method_is_fused_with_its_current_state(fuse):
     model, twin = Tied(), Tied()
     for fused in (fuse(model), fuse(model.__call__)):
         for _ in range(2):
@@ -117,7 +123,7 @@ def test_a_module_or_its_method_is_fused_with_its_current_state():
     assert_close(nnx.state(model), nnx.state(twin))
 
 
-def test_a_module_that_is_only_read_may_come_from_outside_the_trace():
+def test_a_module_that_is_only_read_may_come_from_outside_the_trace(fuse):
     model = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
     kernel, fused = model.kernel[...], fuse(lambda model, x: model(x).sum())
     assert_close(jax.jit(jax.grad(lambda x: fused(model, x)))(X), jnp.ones((8, 16)) @ kernel.T)
@@ -137,6 +143,21 @@ def test_explain_sees_the_update_and_does_not_make_it():
     assert optimizer.step[...] == model.dropout.rngs.count[...] == 0
 
 
+@pytest.mark.parametrize(
+    "inspect", [analysis.analyze, functools.partial(fusion.explain, backend="triton")]
+)
+def test_keywords_and_flax_objects_reach_the_function(inspect):
+    def fn(model, *, x, twice):
+        y = model(x)
+        return model(y) if twice else y
+
+    model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+    assert len(inspect(fn, model, x=X, twice=False).fusions) == 1
+    assert len(inspect(fn, model=model, x=X, twice=True).fusions) == 2
+    assert len(inspect(model, X).fusions) == 1
+    assert model.layers[1].rngs.count[...] == jnp.uint32(0)
+
+
 def test_flax_is_not_imported():
     code = "import sys, fusion; fusion.fuse(lambda: 0)(); sys.exit('flax' in sys.modules)"
     assert (
@@ -147,7 +168,7 @@ def test_flax_is_not_imported():
 # Equinox.
 
 
-def test_filter_jit_takes_and_returns_a_model():
+def test_filter_jit_takes_and_returns_a_model(fuse):
     def step(model, x):
         grads = eqx.filter_grad(lambda model: jax.vmap(model)(x).sum())(model)
         return eqx.apply_updates(model, grads)
@@ -158,7 +179,7 @@ def test_filter_jit_takes_and_returns_a_model():
     assert_close(eqx.filter(fused, eqx.is_array), eqx.filter(plain, eqx.is_array))
 
 
-def test_the_state_of_equinox_is_threaded():
+def test_the_state_of_equinox_is_threaded(fuse):
     def step(norm, state, x):
         batched = jax.vmap(norm, (0, None), (0, None), axis_name="batch")
         return batched(x @ X.T @ X, state)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 import fusion
 from benchmarks.workloads import WORKLOADS
 from tests.support import h100
-from tests.support.fusing import check, fuse, integers, kernels
+from tests.support.fusing import check, integers, kernels
 from tests.support.harness import assert_same
 
 X, W, STACK = integers(8, 16), integers(16, 16), integers(3, 16, 16)
@@ -51,33 +51,33 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
-def test_fuse_composes_on_either_side(transform):
+def test_fuse_composes_on_either_side(fuse, transform):
     assert check(transform(fuse(loss)), transform(loss), X, W)
     assert check(fuse(transform(loss)), transform(loss), X, W)
 
 
-def test_transformations_need_no_outer_jit():
+def test_transformations_need_no_outer_jit(fuse):
     assert_same(jax.value_and_grad(fuse(loss))(X, W), jax.value_and_grad(loss)(X, W))
     assert_same(jax.vmap(fuse(layer), (None, 0))(X, STACK), jax.vmap(layer, (None, 0))(X, STACK))
 
 
-def test_fuse_of_fuse_is_one_region():
+def test_fuse_of_fuse_is_one_region(fuse):
     inner = fuse(jnp.dot)
     assert len(check(fuse(lambda x, w: jax.nn.relu(inner(x + x[:1], w))), layer, X, W)) == 1
 
 
-def test_an_inner_fuse_keeps_its_own_options():
+def test_an_inner_fuse_keeps_its_own_options(fuse):
     outer = fusion.fuse(lambda x, w: fuse(layer)(x, w) + 1)
     assert len(check(outer, lambda x, w: layer(x, w) + 1, X, W)) == 1
 
 
-def test_closed_over_tracers_are_differentiated():
+def test_closed_over_tracers_are_differentiated(fuse):
     assert check(
         jax.grad(lambda w: fuse(lambda x: loss(x, w))(X)), jax.grad(lambda w: loss(X, w)), W
     )
 
 
-def test_no_gradient_is_computed_that_nobody_asked_for():
+def test_no_gradient_is_computed_that_nobody_asked_for(fuse):
     def backward(argnums):
         return jax.jit(jax.grad(fuse(lambda x, w: jnp.sum(x @ w * X)), argnums)).lower(X, W)
 
@@ -97,13 +97,13 @@ def saved(fn, *args):
 @pytest.mark.parametrize(
     ("name", "count"), [("joiner", 0), ("int4_batch", 0), ("adaln", 1), ("swiglu", 2)]
 )
-def test_a_region_saves_nothing_larger_than_a_product(name, count):
+def test_a_region_saves_nothing_larger_than_a_product(fuse, name, count):
     workload = WORKLOADS[name]
     args = jax.eval_shape(lambda: workload.args("small"))
     assert len(saved(fuse(workload.fn), *args)) <= count < len(saved(workload.fn, *args))
 
 
-def test_dropout_saves_its_mask_and_not_its_random_bits():
+def test_dropout_saves_its_mask_and_not_its_random_bits(fuse):
     def dropped(x, w):
         return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), x, 0) @ w
 
@@ -117,7 +117,7 @@ def test_dropout_saves_its_mask_and_not_its_random_bits():
     )
 
 
-def test_a_scan_does_not_save_its_dequantised_weights():
+def test_a_scan_does_not_save_its_dequantised_weights(fuse):
     def model(x, scales):
         def step(x, layer):
             return x @ (layer[0].astype(x.dtype) * layer[1]), None
@@ -133,7 +133,7 @@ def test_a_scan_does_not_save_its_dequantised_weights():
 @pytest.mark.parametrize(
     "policy", [None, POLICIES.dots_saveable, POLICIES.save_only_these_names("wide")]
 )
-def test_a_checkpoint_saves_what_its_policy_says(policy):
+def test_a_checkpoint_saves_what_its_policy_says(fuse, policy):
     def block(x, w):
         return jnp.sin(checkpoint_name(x[:, None] + x, "wide") @ w)
 
@@ -151,7 +151,7 @@ TALL, FLAT = integers(32, 4), integers(4, 32)
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.0, -3.0])
-def test_a_loss_keeps_its_gradient_for_any_cotangent(scale):
+def test_a_loss_keeps_its_gradient_for_any_cotangent(fuse, scale):
     def pulled(f):
         return lambda x, w, scale: jax.vjp(f, x, w)[1](scale)
 
@@ -160,7 +160,7 @@ def test_a_loss_keeps_its_gradient_for_any_cotangent(scale):
 
 
 @pytest.mark.parametrize("transform", ["grad_of_grad", "vmap_of_grad", "checkpoint", "hessian"])
-def test_a_loss_that_keeps_its_gradient_composes(transform):
+def test_a_loss_that_keeps_its_gradient_composes(fuse, transform):
     def run(f):
         return lambda x, w: TRANSFORMATIONS[transform](lambda x, w: f(jnp.tile(x, (8, 1)), w))(x, w)
 
@@ -180,7 +180,7 @@ clipped.defvjp(lambda y: (y, None), lambda _, g: (jnp.clip(g, -1, 1),))
     [(clipped, 4.0), (lambda y: y.astype("float16").astype("float32") * 2**-14, 2.0**28)],
     ids=["a rule that clips", "a scale that keeps f16 in range"],
 )
-def test_a_cotangent_does_not_cross_what_depends_on_its_size(through, scale):
+def test_a_cotangent_does_not_cross_what_depends_on_its_size(fuse, through, scale):
     def scaled(wrap):
         return jax.grad(lambda x, w: scale * wrap(lambda x, w: wide_loss(x, w, through))(x, w))
 
@@ -228,7 +228,7 @@ flipped.defvjp(lambda x, w: (x @ w, (steep(x), w)), lambda kept, g: (-g @ kept[1
 
 @pytest.mark.parametrize("order", ["grad", "grad_of_grad"])
 @pytest.mark.parametrize("rule", [lambda x, w: steep(x) @ w, flipped], ids=["jvp", "vjp"])
-def test_custom_derivatives_are_kept(rule, order):
+def test_custom_derivatives_are_kept(fuse, rule, order):
     def total(x, w):
         return jnp.sum(rule(x, w) * x)
 
@@ -259,7 +259,7 @@ CONTROL_FLOW = {
 
 
 @pytest.mark.parametrize("name", CONTROL_FLOW)
-def test_bodies_are_fused(name):
+def test_bodies_are_fused(fuse, name):
     fn = CONTROL_FLOW[name]
     assert check(fuse(fn), fn, X, STACK)
     report = fusion.explain(fn, X, STACK, backend="triton")
@@ -267,14 +267,14 @@ def test_bodies_are_fused(name):
 
 
 @pytest.mark.parametrize("name", ["scan", "cond", "nested"])
-def test_backward_bodies_are_fused(name):
+def test_backward_bodies_are_fused(fuse, name):
     def total(x, stack):
         return sum(y.sum() for y in jax.tree.leaves(CONTROL_FLOW[name](x, stack)))
 
     assert check(jax.grad(fuse(total), (0, 1)), jax.grad(total, (0, 1)), X, STACK)
 
 
-def test_a_scanned_layer_reads_its_weights_in_the_stack():
+def test_a_scanned_layer_reads_its_weights_in_the_stack(fuse):
     (planned,) = fusion.explain(scanned, X, STACK, backend="triton").fusions
     assert "dynamic_slice" in planned.absorbed
     assert "test_transformations.py" in planned.source
@@ -285,7 +285,7 @@ def test_a_scanned_layer_reads_its_weights_in_the_stack():
     )
 
 
-def test_equal_layers_in_checkpoints_share_their_kernels(monkeypatch):
+def test_equal_layers_in_checkpoints_share_their_kernels(fuse, monkeypatch):
     def model(x, *weights):
         for w in weights:
             x = jax.checkpoint(lambda x, w: jnp.sin(x @ w))(x, w)
@@ -306,7 +306,7 @@ def test_equal_layers_in_checkpoints_share_their_kernels(monkeypatch):
 # What is not a product passes through.
 
 
-def test_random_keys_pass_through():
+def test_random_keys_pass_through(fuse):
     def noisy(key, x, w):
         key, used = jax.random.split(key)
         return jax.random.key_data(key), (x * jax.random.bernoulli(used, 0.5, x.shape)) @ w
@@ -314,7 +314,7 @@ def test_random_keys_pass_through():
     assert check(fuse(noisy), noisy, jax.random.key(0), X, W)
 
 
-def test_effects_keep_their_order(capsys):
+def test_effects_keep_their_order(fuse, capsys):
     def chatty(x, stack):
         def step(x, w):
             jax.debug.print("before {}", x.sum(), ordered=True)
@@ -334,7 +334,7 @@ def test_effects_keep_their_order(capsys):
     assert printed[0] == printed[1] and len(printed[0]) == 6
 
 
-def test_refs_are_read_and_written_in_order():
+def test_refs_are_read_and_written_in_order(fuse):
     def update(ref, x, stack):
         y = x @ ref[...]
         ref[...] = stack[0]
@@ -352,7 +352,7 @@ def test_refs_are_read_and_written_in_order():
     assert planned.gemm.m == 8
 
 
-def test_a_local_ref_is_differentiated():
+def test_a_local_ref_is_differentiated(fuse):
     def total(x, w):
         ref = jax.new_ref(x)
         ref[...] = ref[...] @ w
@@ -361,7 +361,7 @@ def test_a_local_ref_is_differentiated():
     assert check(jax.grad(fuse(total), (0, 1)), jax.grad(total, (0, 1)), X, W)
 
 
-def test_other_pallas_calls_and_callbacks_pass_through():
+def test_other_pallas_calls_and_callbacks_pass_through(fuse):
     def double(source, target):
         target[...] = 2 * source[...]
 
@@ -372,7 +372,7 @@ def test_other_pallas_calls_and_callbacks_pass_through():
     assert check(fuse(fn), fn, X, W)
 
 
-def test_checkify_sees_inside_a_region():
+def test_checkify_sees_inside_a_region(fuse):
     def fn(x, w, row):
         checkify.check(row >= 0, "row {} is negative", row)
         return (x @ w)[row]

@@ -1,11 +1,7 @@
 """No product is missing from `explain`, from `analyze` or from `strict=True`, whatever holds it."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 import pytest
-from flax import nnx
 from jax import lax
 from jax.experimental import pallas
 from jax.experimental.compute_on import compute_on
@@ -101,18 +97,3 @@ def test_a_product_where_no_kernel_can_go_is_named(fn, why):
             assert "test_walk.py" in reason.source
         with pytest.raises(fusion.NotFusedError, match=why):
             fuse(program)(X, W)
-
-
-@pytest.mark.parametrize(
-    "inspect", [analysis.analyze, functools.partial(fusion.explain, backend="triton")]
-)
-def test_keywords_and_flax_objects_reach_the_function(inspect):
-    def fn(model, *, x, twice):
-        y = model(x)
-        return model(y) if twice else y
-
-    model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
-    assert len(inspect(fn, model, x=X, twice=False).fusions) == 1
-    assert len(inspect(fn, model=model, x=X, twice=True).fusions) == 2
-    assert len(inspect(model, X).fusions) == 1
-    assert model.layers[1].rngs.count[...] == jnp.uint32(0)

@@ -12,11 +12,16 @@ from safetensors.numpy import save_file
 import fusion
 from benchmarks.models import MODELS
 from examples import equinox_mixer, expert_parallel, flax_transformer, llama, moe, tensor_parallel
-from tests.support.fusing import fuse
+from tests.support import fusing
 from tests.support.harness import ON_GPU
 
 INTERPRET = not ON_GPU
-FLAGS = ["--backend=triton", "--strict"] + ["--interpret"] * INTERPRET
+
+
+def flags(fuse):
+    """The command line that asks an example for the same."""
+    switches = [f"--{name}" for name in ("strict", "interpret") if fuse.keywords[name]]
+    return [f"--backend={fuse.keywords['backend']}", *switches]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -47,15 +52,15 @@ def distance(x, reference):
     ],
     ids=["flax", "equinox", "moe", "tensor_parallel", "expert_parallel"],
 )
-def test_fused_loss_follows_the_unfused_run(example, tolerance, capsys):
-    example.main([*FLAGS, "--steps=4"])
+def test_fused_loss_follows_the_unfused_run(fuse, example, tolerance, capsys):
+    example.main([*flags(fuse), "--steps=4"])
     _, fused, unfused = np.loadtxt(io.StringIO(capsys.readouterr().out), skiprows=1).T
     # Far more than the tolerance, so a step whose updates were lost cannot pass.
     assert unfused[-1] < 0.95 * unfused[0]
     np.testing.assert_allclose(fused, unfused, rtol=tolerance)
 
 
-def test_each_token_gets_its_expert_from_whichever_device_holds_it():
+def test_each_token_gets_its_expert_from_whichever_device_holds_it(fuse):
     with jax.set_mesh(expert_parallel.mesh()):
         args = expert_parallel.create()
         result = fuse(expert_parallel.mixture)(*args)
@@ -120,7 +125,7 @@ def logits_of(forward, model, prompt):
     return jax.jit(forward)(model, jnp.array([prompt]), caches, 0)[0]
 
 
-def assert_logits_match(model, prompt):
+def assert_logits_match(fuse, model, prompt):
     """Fused logits are within twice the unfused model's distance from an f32 evaluation."""
     wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, model)
     with jax.default_matmul_precision("highest"):
@@ -131,12 +136,12 @@ def assert_logits_match(model, prompt):
 
 
 @pytest.mark.parametrize(("dtype", "group"), [(jnp.int4, 32), (jnp.int8, None)])
-def test_llama_logits_match_the_unfused_model(checkpoint, dtype, group):
-    assert_logits_match(llama.load(checkpoint, dtype, group), [3, 1, 4, 1, 5])
+def test_llama_logits_match_the_unfused_model(fuse, checkpoint, dtype, group):
+    assert_logits_match(fuse, llama.load(checkpoint, dtype, group), [3, 1, 4, 1, 5])
 
 
-def test_llama_generates_from_a_folder_as_if_it_had_no_cache(checkpoint, capsys):
-    llama.main([*FLAGS, f"--model={checkpoint}", "--raw", "--tokens=3", "w3 w1 w4"])
+def test_llama_generates_from_a_folder_as_if_it_had_no_cache(fuse, checkpoint, capsys):
+    llama.main([*flags(fuse), f"--model={checkpoint}", "--raw", "--tokens=3", "w3 w1 w4"])
     generated = [WORDS.index(word) for word in capsys.readouterr().out.split()]
     assert len(generated) == 3
     model = llama.load(checkpoint, jnp.int4, 32)
@@ -170,8 +175,8 @@ def test_real_llama_matches_the_unfused_model_and_answers():
     folder = llama.locate(llama.DEFAULT_MODEL)
     model, tokenizer = llama.load(folder, jnp.int4, 32), llama.load_tokenizer(folder)
     prompt = list(tokenizer.encode(llama.CHAT.format("What is the capital of France?")).ids)
-    assert_logits_match(model, prompt)
-    assert "Paris" in tokenizer.decode(list(llama.generate(fuse, model, prompt, 7)))
+    assert_logits_match(fusing.fuse, model, prompt)
+    assert "Paris" in tokenizer.decode(list(llama.generate(fusing.fuse, model, prompt, 7)))
 
 
 # The benchmark's models.
@@ -199,6 +204,6 @@ def test_benchmark_model_matches_jit(name):
     model = MODELS[name]
     args = model.args("small")
     expected, expected_state = jax.jit(model.fn)(*args)
-    result, state = jax.jit(fuse(model.fn))(*args)
+    result, state = jax.jit(fusing.fuse(model.fn))(*args)
     assert distance(result, expected) < 2**-6  # A few bf16 roundings.
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, expected_state)
