@@ -15,8 +15,8 @@ import fusion
 from analysis import idioms
 from analysis.grow import driver
 from fusion import compat
+from fusion.meshes import runs
 from fusion.plan import chooser
-from fusion.region import lowering
 from pallas_kernels import backends
 from pallas_kernels.mosaic.machine import compat as mosaic_compat
 from pallas_kernels.triton import compat as triton_compat
@@ -59,7 +59,7 @@ def plant(monkeypatch, module, name, error, calls=None):
         (driver, "grow", AssertionError, 1),
         (backends, "estimates", ZeroDivisionError, 1),
         (backends, "build", KeyError, 1),
-        (lowering, "evaluate", IndexError, 0),
+        (runs, "evaluate_in_runs", IndexError, 0),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
