@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+from jaxlib.xla_client import Client
 
 # Only this function sees both the whole jaxpr and the shardings of the outermost `jit`, and nothing
 # public runs for every `jit`.
@@ -48,8 +49,23 @@ class Request:
         """Lowers a jaxpr of the same type in place of the one that was asked for."""
         return self._stock(self.name, _in_place_of(self.jaxpr, jaxpr), **self._keywords)
 
+    @property
+    def compiler(self) -> Client | None:
+        """What will compile the module, unless it is lowered for devices that are not here."""
+        client = self._keywords["backend"]
+        if client is None or len(self.platforms) > 1 or len(client.devices()) < self.devices:
+            return None
+        return client if (client.platform == "cpu") == (self.platforms[0] == "cpu") else None
+
+    def overriding(self, primitive: core.Primitive, rule: mlir.LoweringRule) -> Request:
+        """The same request, with another rule for one primitive."""
+        given = self._keywords["lowering_parameters"]
+        rules = (*(given.override_lowering_rules or ()), (primitive, rule))
+        changed = {"lowering_parameters": dataclasses.replace(given, override_lowering_rules=rules)}
+        return dataclasses.replace(self, _keywords=self._keywords | changed)
+
     def draft(self, jaxpr: core.Jaxpr) -> ir.Module:
-        """A module that will not be compiled, and so should not warn of unused donations."""
+        """A module that will not be run, and so should not warn of unused donations."""
         kept = {"donated_args": [False] * len(self._keywords["donated_args"])}
         return dataclasses.replace(self, _keywords=self._keywords | kept).lower(jaxpr).module
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import warnings
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 from analysis.program.graph import REGION, Graph, Op
 from analysis.program.walk import has_products, walk
@@ -17,7 +20,7 @@ from analysis.rules import products
 from fusion import failures, targets
 from fusion.hook import compat
 from fusion.hook.compat import Lowered, Request
-from fusion.meshes import regions
+from fusion.meshes import regions, runs
 from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
 from fusion.plan.planner import Plan, collecting_later, make_plan, within
@@ -31,6 +34,8 @@ _TOO_SMALL = Refusal(
     "no product of this function is large enough to time", "wrap the function in fusion.fuse"
 )
 
+
+_INTERCEPTING = contextvars.ContextVar("intercepting", default=False)
 
 LISTENERS: list[Callable[[str, Sequence[Plan]], None]] = []
 """Each is told the name and the plans of every function with a product, under `enable`."""
@@ -99,6 +104,17 @@ def _lower_recorded(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[
     return assembly.in_parallel(lower)
 
 
+def without_kernels(request: Request) -> Request:
+    """The same request, under which a region is a plain call."""
+
+    def rule(
+        ctx: mlir.LoweringRuleContext, *args: ir.Value, call_jaxpr: core.Jaxpr, options: Options
+    ) -> Sequence[ir.Value]:
+        return mlir.lower_fun(runs.as_function(call_jaxpr))(ctx, *args)
+
+    return request.overriding(primitive.region_p, rule)
+
+
 @collecting_later()
 def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
     """Lowers a program for several devices. With no kernel in it, it is that of plain `jit`."""
@@ -108,11 +124,13 @@ def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list
 
     def on_shards() -> tuple[Lowered, list[Plan]]:
         with record.recording():
-            rewritten = regions.on_shards(jaxpr, request.draft)
-        if rewritten is None:
+            program = regions.on_shards(jaxpr, without_kernels(request))
+        if program is None:
             return as_written()
-        lowered, plans = _lower_recorded(request, rewritten)
-        return lowered if any(plan.changes_program for plan in plans) else as_written()[0], plans
+        lowered, plans = _lower_recorded(request, program.jaxpr)
+        if not any(plan.changes_program for plan in plans):
+            lowered = without_kernels(request).lower(request.jaxpr)
+        return lowered, plans
 
     return failures.attempt("fusing a sharded function", Options(), on_shards, as_written)
 
@@ -125,8 +143,28 @@ def _lower_regions(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[P
     return _lower_recorded(request, jaxpr)
 
 
+class _Intercepted(Exception):
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
+def request_of(lower: Callable[[], object]) -> Request | None:
+    """What `lower` asks JAX to lower, without lowering it. It is None if JAX has no hook."""
+    install()
+    token = _INTERCEPTING.set(True)
+    try:
+        lower()
+    except _Intercepted as intercepted:
+        return intercepted.request
+    finally:
+        _INTERCEPTING.reset(token)
+    return None
+
+
 def _lower(request: Request) -> Lowered:
     jaxpr, options = request.jaxpr, ENABLED.value
+    if _INTERCEPTING.get():
+        raise _Intercepted(request)
     if options is None:
         return _lower_regions(request, jaxpr)[0]
     if refusal := _reason_to_skip(request, options):

@@ -1,15 +1,19 @@
-"""Asks Shardy, XLA's own propagator, how each array of the plain program is sharded.
+"""Asks XLA how each array of the plain program is sharded.
 
-The plain program is lowered with a number on the instruction that defines each array, Shardy's
-passes run on that module, and the shardings are read off beside the numbers.
+The plain program is lowered with a number on the instruction that defines each array. Where
+shardings conflict, Shardy's answer depends on the order of instructions and on how XLA simplified
+them, so XLA itself partitions the module first. Its decisions are fixed on the instructions that it
+kept, Shardy's passes fill in the rest, and the shardings are read off beside the numbers.
 """
 
 from __future__ import annotations
 
+import bisect
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 from jax.extend import core
@@ -18,11 +22,12 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from analysis.program.graph import REGION, Value, evaluate
-from fusion.meshes import specs, tree
+from fusion.meshes import rehearsal, specs, tree
+from fusion.meshes.rehearsal import Decided, Jit
 from fusion.meshes.specs import Grid, Spec
 from fusion.meshes.tree import Body
 
-_PIPELINE = "builtin.module(sdy-propagation-pipeline)"
+_PIPELINE = "builtin.module(func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline)"
 _RESULTS, _OPERAND = "fusion.results", "fusion.operand"
 
 # Both return their operand. A copy is an instruction of its own, and so has its own sharding.
@@ -110,18 +115,15 @@ def _sharding(value: ir.Value) -> ir.Attribute | None:
     return _result_sharding(owner, index)  # A loop's argument is sharded as its result is.
 
 
-def _shardings(op: ir.Operation) -> Iterator[tuple[int, ir.Attribute | None]]:
-    """The numbered arrays at and inside `op`. Those with no sharding are replicated."""
-    if _RESULTS in op.attributes:
-        pairs = list(ir.DenseI32ArrayAttr(op.attributes[_RESULTS]))
-        for number, index in zip(pairs[::2], pairs[1::2], strict=True):
-            yield number, _result_sharding(op, index)
-    if _OPERAND in op.attributes:
-        yield ir.IntegerAttr(op.attributes[_OPERAND]).value, _sharding(op.operands[0])
-    for region in op.regions:
-        for block in region:
-            for inner in block:
-                yield from _shardings(inner.operation)
+def _shardings(module: ir.Module) -> Iterator[tuple[int, ir.Attribute | None]]:
+    """The numbered arrays. Those with no sharding are replicated."""
+    for op in _operations(module.operation):
+        if _RESULTS in op.attributes:
+            pairs = list(ir.DenseI32ArrayAttr(op.attributes[_RESULTS]))
+            for number, index in zip(pairs[::2], pairs[1::2], strict=True):
+                yield number, _result_sharding(op, index)
+        if _OPERAND in op.attributes:
+            yield ir.IntegerAttr(op.attributes[_OPERAND]).value, _sharding(op.operands[0])
 
 
 def _meshes(module: ir.Module) -> dict[str, Grid]:
@@ -158,23 +160,93 @@ def _spec(attribute: ir.Attribute, meshes: Mapping[str, Grid], grid: Grid) -> Sp
     return tuple(spec)
 
 
-def propagate(
-    top: Body, avals: Sequence[jax.core.AbstractValue], lower: Callable[[core.Jaxpr], ir.Module]
-) -> Shardings | None:
-    """The shardings of a program, or None if it has no mesh of several devices.
+def _operations(op: ir.Operation) -> Iterator[ir.Operation]:
+    for region in op.regions:
+        for block in region:
+            for inner in block:
+                yield inner.operation
+                yield from _operations(inner.operation)
 
-    `lower` makes a module of a jaxpr of the program's type, as the program's own `jit` would.
+
+def _spelled(spec: Spec, grid: Grid) -> str:
+    """In Shardy's syntax, where neighbouring digits of one mesh axis must be one sub-axis."""
+    starts = [math.prod(grid.sizes[:place]) for place in range(len(grid.sizes))]
+
+    def axes(digits: specs.Digits) -> Iterator[str]:
+        runs: list[list[specs.Digit]] = []
+        for digit in digits:
+            is_next = runs and math.prod(runs[-1][-1]) == digit.before
+            if is_next and digit.before not in starts:
+                runs[-1].append(digit)
+            else:
+                runs.append([digit])
+        for run in runs:
+            place, size = bisect.bisect(starts, run[0].before) - 1, specs.parts(tuple(run))
+            part = f":({run[0].before // starts[place]}){size}" * (size != grid.sizes[place])
+            yield f'"{grid.names[place]}"{part}'
+
+    return ", ".join("{" + ", ".join(axes(digits)) + "}" for digits in spec)
+
+
+def _shape(value: ir.Value) -> tuple[int, ...]:
+    return tuple(getattr(value.type, "shape", ()))
+
+
+def _matched(op: ir.Operation, decisions: Collection[Decided]) -> dict[int, Spec]:
+    """The decision for each result of `op` that has a clear one.
+
+    XLA drops some of a loop's results, so they are matched by their shapes and then their order.
     """
+    matched: dict[int, Spec] = {}
+    for shape in {decided.shape for decided in decisions}:
+        places = [i for i, result in enumerate(op.results) if _shape(result) == shape]
+        found = sorted((d.index, d.spec) for d in decisions if d.shape == shape)
+        if len({spec for _, spec in found}) == 1:
+            matched |= dict.fromkeys(places, found[0][1])
+        elif len(found) == len(places):
+            matched |= {place: spec for place, (_, spec) in zip(places, found, strict=True)}
+    return matched
+
+
+def _fix_decisions(jit: Jit, module: ir.Module, mesh: str, grid: Grid) -> None:
+    """Gives the numbered instructions the shardings that XLA gives them."""
+    copy = ir.Module.parse(module.operation.get_asm(binary=True))
+    for op in [op for op in _operations(copy.operation) if _OPERAND in op.attributes]:
+        op.erase()
+    ours, theirs = (
+        [op for op in _operations(m.operation) if _RESULTS in op.attributes] for m in (module, copy)
+    )
+    for label, op in enumerate(theirs):
+        op.location = ir.Location.name(f"{rehearsal.LABEL}{label}")
+    found = collections.defaultdict[int, set[Decided]](set)
+    for decided in rehearsal.decisions(jit, copy, grid):
+        found[decided.label].add(decided)
+    for label, op in enumerate(ours):
+        if (fixed := _matched(op, found[label])) and "sdy.sharding" not in op.attributes:
+            each = (
+                _spelled(fixed[i], grid) if i in fixed else ", ".join(["{?}"] * len(_shape(result)))
+                for i, result in enumerate(op.results)
+            )
+            text = ", ".join(f"<@{mesh}, [{dimensions}]>" for dimensions in each)
+            op.attributes["sdy.sharding"] = ir.Attribute.parse(f"#sdy.sharding_per_value<[{text}]>")
+
+
+def propagate(top: Body, avals: Sequence[jax.core.AbstractValue], jit: Jit) -> Shardings | None:
+    """The shardings of a program, or None if it has no mesh of several devices."""
     values: list[Value] = []
-    module = lower(tree.traced(functools.partial(_numbered, top, values), avals))
+    module = jit.draft(tree.traced(functools.partial(_numbered, top, values), avals))
     with module.context:
-        passmanager.PassManager.parse(_PIPELINE).run(module.operation)
         if not (meshes := _meshes(module)):
             return None
-        grid = next(iter(meshes.values()))
+        name, grid = next(iter(meshes.items()))
+        if jit.compiler is not None:
+            _fix_decisions(jit, module, name, grid)
+        stablehlo.register_stablehlo_passes()
+        passmanager.PassManager.parse(_PIPELINE).run(module.operation)
+        meshes = _meshes(module)
         read = functools.cache(lambda attribute: _spec(attribute, meshes, grid))
         found: dict[Value, Spec | None] = {}
-        for number, attribute in _shardings(module.operation):
+        for number, attribute in _shardings(module):
             value = values[number]
             whole = specs.replicated(len(value.shape))
             spec = whole if attribute is None else read(attribute)

@@ -1,20 +1,37 @@
-"""Puts a device's program in each region of a sharded program, and leaves the rest as it is."""
+"""Puts a device's program in each region of a sharded program, and leaves the rest as it is.
+
+XLA then partitions both the new program and the plain one. The new one stands only if its results
+are sharded alike, and its collectives move no more.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 
 import jax
 from jax.extend import core
-from jax.extend.mlir import ir
 
 from analysis.program.graph import REGION, Op, Value, evaluate
 from analysis.program.walk import has_products
+from analysis.reasons import Refusal
 from analysis.rules import products
-from fusion.meshes import crossing, propagation, runs, shards, tree
-from fusion.meshes.propagation import Shardings
+from fusion.meshes import crossing, propagation, rehearsal, runs, shards, tree
+from fusion.meshes.rehearsal import Jit, Outcome
+from fusion.meshes.shards import Policy
 from fusion.meshes.tree import Body
+
+# XLA's later passes merge and drop a few collectives, differently for the two programs.
+_MOST_TRAFFIC, _NEGLIGIBLE = 1.04, 0.001
+
+
+@dataclasses.dataclass(frozen=True)
+class OnShards:
+    """A program equal to the plain one, and the device's program that each of its regions has."""
+
+    jaxpr: core.Jaxpr
+    regions: Mapping[Op, core.Jaxpr]
 
 
 def _multiplies(top: Body) -> bool:
@@ -23,14 +40,11 @@ def _multiplies(top: Body) -> bool:
     return any(op.name in products.NAMES for body in inside for op in body.graph.ops)
 
 
-def _signature(op: Op, body: Body, shardings: Shardings) -> shards.Signature:
-    inputs, outputs = ([shardings.of(v) for v in some] for some in (body.graph.inputs, op.outputs))
-    return shards.Signature(inputs, outputs)
-
-
-def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], shardings: Shardings) -> None:
-    grid, signature = shardings.grid, _signature(op, body, shardings)
-    program = shards.device_program(body, signature, shardings)
+def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], policy: Policy) -> core.Jaxpr:
+    """Adds the results of a region to `known`, and returns its device's program."""
+    grid, form = policy.shardings.grid, policy.shardings.of
+    signature = shards.Signature(list(map(form, body.graph.inputs)), list(map(form, op.outputs)))
+    program = shards.device_program(body, signature, policy)
     given = zip(body.graph.inputs, evaluate((), known, op.inputs), signature.inputs, strict=True)
     with jax.sharding.use_abstract_mesh(crossing.NO_MESH):
         args = [
@@ -44,42 +58,60 @@ def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], shardings: Sh
         results = run(*args) if runs.grid_of(program) else crossing.on_each_device(run, args, grid)
     for value, x, spec in zip(op.outputs, results, signature.outputs, strict=True):
         known[value] = x if spec is None else crossing.join(x, spec, value.aval, grid, None)
+    return program
 
 
-def _run(body: Body, shardings: Shardings, *args: jax.Array) -> list[jax.Array]:
-    known = dict(zip(body.graph.inputs, args, strict=True))
-    for op in body.graph.ops:
-        inner = body.inner.get(op, {})
-        if not any(map(has_products, inner)):
-            evaluate([op], known, ())
-        elif op.name == REGION:
-            _run_region(op, inner[op.params["call_jaxpr"]], known, shardings)
-        else:
-            functions = {held: functools.partial(_run, b, shardings) for held, b in inner.items()}
-            evaluate([tree.rebuilt(op, functions)], known, ())
-    return evaluate((), known, body.graph.outputs)
+def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy) -> OnShards:
+    regions = {}
+
+    def run(body: Body, *args: jax.Array) -> list[jax.Array]:
+        known = dict(zip(body.graph.inputs, args, strict=True))
+        for op in body.graph.ops:
+            inner = body.inner.get(op, {})
+            if not any(map(has_products, inner)):
+                evaluate([op], known, ())
+            elif op.name == REGION:
+                regions[op] = _run_region(op, inner[op.params["call_jaxpr"]], known, policy)
+            else:
+                functions = {held: functools.partial(run, inner[held]) for held in inner}
+                evaluate([tree.rebuilt(op, functions)], known, ())
+        return evaluate((), known, body.graph.outputs)
+
+    return OnShards(tree.traced(functools.partial(run, top), jaxpr.in_avals), regions)
 
 
-def on_shards(jaxpr: core.Jaxpr, lower: Callable[[core.Jaxpr], ir.Module]) -> core.Jaxpr | None:
-    """An equal program whose regions work on shards, or None if that would change no product.
+def _objection(ours: Outcome, plain: Outcome) -> Refusal | None:
+    if ours.results != plain.results:
+        why = "the function's results would not be sharded as they are under plain jit"
+        return Refusal(f"with a kernel for it, {why}", "give jit its out_shardings")
+    # A loop may run once or without end, so its body is held to the limit by itself too.
+    slack = _NEGLIGIBLE * plain.moved
+    for where, new, old in (
+        ("", ours.moved, plain.moved),
+        ("'s loops", ours.repeated, plain.repeated),
+    ):
+        if new > _MOST_TRAFFIC * old + slack:
+            return Refusal(
+                f"with kernels, the function{where} would move {new:,} bytes between devices, "
+                f"and not {old:,}",
+                "say how the activations are sharded, with jax.lax.with_sharding_constraint",
+            )
+    return None
 
-    `lower` makes a module of a jaxpr of the same type, as the program's own `jit` would.
-    """
+
+def on_shards(jaxpr: core.Jaxpr, jit: Jit) -> OnShards | None:
+    """`jaxpr` with regions that work on shards, or None if that would change no product."""
     top = Body.of(jaxpr)
-    shardings = propagation.propagate(top, jaxpr.in_avals, lower) if _multiplies(top) else None
-    return shardings and tree.traced(functools.partial(_run, top, shardings), jaxpr.in_avals)
-
-
-def as_one_device_runs(jaxpr: core.Jaxpr, args: Sequence[jax.Array]) -> core.Jaxpr | None:
-    """What `on_shards` puts in the one region of `jaxpr`, when `jit` is called on `args`."""
-
-    def lower(draft: core.Jaxpr) -> ir.Module:
-        traced = jax.jit(core.jaxpr_as_fun(draft), keep_unused=True).trace(*args)
-        return traced.lower(lowering_platforms=(jax.default_backend(),)).compiler_ir()
-
-    top = Body.of(jaxpr)
-    if not _multiplies(top) or not (shardings := propagation.propagate(top, jaxpr.in_avals, lower)):
+    if not _multiplies(top) or not (shardings := propagation.propagate(top, jaxpr.in_avals, jit)):
         return None
-    ((op, inner),) = top.inner.items()
-    body = inner[op.params["call_jaxpr"]]
-    return shards.device_program(body, _signature(op, body, shardings), shardings)
+    program = _rewritten(top, jaxpr, Policy(shardings))
+    if jit.compiler is None:
+        return program
+    plain = rehearsal.outcome(jit, jaxpr)
+    if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
+        return program
+    program = _rewritten(top, jaxpr, Policy(shardings, if_resharded=refusal))
+    if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
+        return program
+    whole = dataclasses.replace(shardings, found={})
+    return _rewritten(top, jaxpr, Policy(whole, always=refusal))

@@ -35,15 +35,24 @@ class Signature:
     outputs: Sequence[Form]
 
 
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The shardings to follow, and the products to leave to XLA for what they would move."""
+
+    shardings: Shardings
+    if_resharded: Refusal | None = None
+    always: Refusal | None = None
+
+
 def _type(value: Value, form: Form) -> jax.core.AbstractValue:
     return value.aval if form is None else crossing.shard_type(value.aval, form)
 
 
-def device_program(body: Body, signature: Signature, shardings: Shardings) -> core.Jaxpr:
+def device_program(body: Body, signature: Signature, policy: Policy) -> core.Jaxpr:
     """The jaxpr that each device runs in place of `body`."""
 
     def run(*args: jax.Array) -> list[jax.Array]:
-        writer = _Writer(body, shardings)
+        writer = _Writer(body, policy)
         for value, form, array in zip(body.graph.inputs, signature.inputs, args, strict=True):
             writer.define(value, form, array)
         for op in body.graph.ops:
@@ -69,8 +78,9 @@ def in_place_of(op: Op) -> Iterator[None]:
 class _Writer:
     """Binds the operations of one body on shards, and remembers each form of each array."""
 
-    def __init__(self, body: Body, shardings: Shardings) -> None:
-        self._body, self._shardings, self._grid = body, shardings, shardings.grid
+    def __init__(self, body: Body, policy: Policy) -> None:
+        self._body, self._policy = body, policy
+        self._shardings, self._grid = policy.shardings, policy.shardings.grid
         # The first form of an array is its own, from which the others are made.
         self._forms: dict[Value, dict[Form, jax.Array]] = {}
         for value in body.constants():
@@ -138,15 +148,24 @@ class _Writer:
         is_even = len(sharded) == len(wanted) and all(map(tree.is_plain_array, op.inputs))
         held = list(map(self._own, op.inputs))
         if op.name in NAMES:
-            if not is_even:
-                raise Refusal(
-                    "the devices do not hold equal, finished shards of its result",
-                    "give each sharded axis a length that its number of devices divides",
-                )
-            return products.local_product(op, held, sharded[0], self._grid)
+            return self._product(op, held, sharded[0] if is_even else None)
         if op.name not in rules.RULES or op.effects or not is_even:
             return None
         return rules.RULES[op.name](op, held, sharded)
+
+    def _product(self, op: Op, held: rules.Held, wanted: Form) -> rules.Local:
+        if self._policy.always:
+            raise self._policy.always
+        if wanted is None:
+            raise Refusal(
+                "the devices do not hold equal, finished shards of its result",
+                "give each sharded axis a length that its number of devices divides",
+            )
+        local = products.local_product(op, held, wanted, self._grid)
+        pairs = zip((*held, *local.results), (*local.operands, wanted), strict=True)
+        if self._policy.if_resharded and any(a and not specs.contains(a, b) for a, b in pairs):
+            raise self._policy.if_resharded
+        return local
 
     def _apply(self, op: Op, local: rules.Local) -> Sequence[jax.Array]:
         results = local.apply(self._start, *map(self.read, op.inputs, local.operands))
@@ -205,7 +224,7 @@ class _Writer:
         inner = self._body.inner[op]
         outer, signatures = self._signatures(op, inner, wanted)
         bodies = {
-            held: device_program(inner[held], signatures[held], self._shardings) for held in inner
+            held: device_program(inner[held], signatures[held], self._policy) for held in inner
         }
         args = list(map(self.read, op.inputs, outer.inputs))
         if op.name == "jit":  # The shardings that it asks for are those of the signature.

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
 
@@ -84,6 +85,15 @@ class Grid:
         found = tuple(digit for digit in self.digits if before <= digit.before < before * size)
         is_exact = parts(found) == size and (not found or found[0].before == before)
         return found if is_exact else None
+
+    def tiles(self, spec: Spec) -> np.ndarray:
+        """For each device and each axis of an array, which of the parts the device holds."""
+        numbers, places = np.arange(self.size), np.zeros((self.size, len(spec)), int)
+        for axis, digits in enumerate(spec):
+            for before, size in digits:
+                value = numbers // (self.size // (before * size)) % size
+                places[:, axis] = places[:, axis] * size + value
+        return places
 
     def _name(self, digits: Digits) -> tuple[str, ...] | None:
         """The axes that make up `digits`, or None if they hold only a part of one."""

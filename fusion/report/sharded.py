@@ -9,6 +9,7 @@ from jax.extend import core
 
 from analysis.program.walk import has_products
 from fusion import failures, targets
+from fusion.hook import programs
 from fusion.meshes import regions
 from fusion.options import Options, plain_jit
 from fusion.region import primitive
@@ -27,6 +28,17 @@ def _names_a_mesh(jaxpr: core.Jaxpr) -> bool:
     return any(map(_names_a_mesh, core.subjaxprs(jaxpr)))
 
 
+def _device_program(region: core.Jaxpr, args: Sequence[object]) -> core.Jaxpr | None:
+    """What `fuse` puts in a jaxpr's one region, when `jit` is called on `args`."""
+    traced = jax.jit(core.jaxpr_as_fun(region), keep_unused=True).trace(*args)
+    meshes = (getattr(getattr(x, "sharding", None), "mesh", None) for x in args)
+    has_devices = any(isinstance(mesh, jax.sharding.Mesh) for mesh in meshes)
+    platforms = None if has_devices else (jax.default_backend(),)
+    request = programs.request_of(lambda: traced.lower(lowering_platforms=platforms))
+    program = request and regions.on_shards(request.jaxpr, programs.without_kernels(request))
+    return next(iter(program.regions.values())) if program else None
+
+
 def program_to_plan(
     jaxpr: core.Jaxpr, arrays: Sequence[jax.Array], options: Options
 ) -> tuple[core.Jaxpr, bool]:
@@ -38,7 +50,7 @@ def program_to_plan(
             local = failures.attempt(
                 "fusing a sharded function",
                 Options(),
-                lambda: regions.as_one_device_runs(primitive.around(jaxpr, options), args),
+                lambda: _device_program(primitive.around(jaxpr, options), args),
                 lambda _: None,
             )
         if local is not None:
