@@ -42,6 +42,8 @@ SMALL_SIZES = {
     "vision_train": (8, 16, 2, 16, 128, 8),
     "decode": (8, 1, 20, 32, 1, 128, 32, 16, 8, 16, 128),
 }
+# Of a result's norm. Both programs round their activations to bf16, and in different places.
+TOLERANCE = 0.05
 
 # Each weight's axes: "f" is its first axis of features, and "t" is the heads, the inner width or
 # the vocabulary. The encoder's layers are stacked, so its weights have one more axis.
@@ -80,6 +82,23 @@ def shardings(name: str, args: PyTree, kind: str, devices: Sequence[jax.Device])
 
 def arguments(name: str, sizes: Sequence[int]) -> tuple[PyTree, ...]:
     return steps.WORKLOADS[name].make(Draw(0), *sizes)
+
+
+def difference(name: str, args: Sequence[PyTree], backend: str, interpret: bool) -> float:
+    """Runs a step both ways, and gives the largest relative difference between two results.
+
+    Raises unless kernels ran every product, and the results are sharded alike.
+    """
+    fn = steps.WORKLOADS[name].fn
+    fused = fusion.fuse(fn, backend=backend, interpret=interpret, strict=True)
+    ours, plain = (jax.tree.leaves(jax.jit(f)(*args)) for f in (fused, fn))
+    largest = 0.0
+    for x, y in zip(ours, plain, strict=True):
+        if not x.sharding.is_equivalent_to(y.sharding, x.ndim):
+            raise ValueError(f"A result is sharded as {x.sharding}, and not as {y.sharding}.")
+        a, b = (np.array([s.data for s in z.addressable_shards], np.float64) for z in (x, y))
+        largest = np.maximum(largest, np.linalg.norm(a - b) / (np.linalg.norm(b) or 1))
+    return float(largest)
 
 
 @dataclasses.dataclass(frozen=True)

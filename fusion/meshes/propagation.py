@@ -192,19 +192,30 @@ def _shape(value: ir.Value) -> tuple[int, ...]:
     return tuple(getattr(value.type, "shape", ()))
 
 
+def _computed(op: ir.Operation) -> list[int]:
+    """The places of the results of `op`, but for those that a loop only passes on."""
+    if op.name != "stablehlo.while":
+        return list(range(len(op.results)))
+    body = op.regions[1].blocks[0]
+    pairs = zip(body.arguments, body.operations[len(body.operations) - 1].operands, strict=True)
+    return [place for place, (given, returned) in enumerate(pairs) if given != returned]
+
+
 def _matched(op: ir.Operation, decisions: Collection[Decided]) -> dict[int, Spec]:
     """The decision for each result of `op` that has a clear one.
 
-    XLA drops some of a loop's results, so they are matched by their shapes and then their order.
+    XLA drops a loop's unused results, and moves last those that it only passes on. So results are
+    matched by their shapes, and then by their order.
     """
     matched: dict[int, Spec] = {}
+    computed = _computed(op)
     for shape in {decided.shape for decided in decisions}:
-        places = [i for i, result in enumerate(op.results) if _shape(result) == shape]
+        places = [place for place in computed if _shape(op.results[place]) == shape]
         found = sorted((d.index, d.spec) for d in decisions if d.shape == shape)
         if len({spec for _, spec in found}) == 1:
             matched |= dict.fromkeys(places, found[0][1])
-        elif len(found) == len(places):
-            matched |= {place: spec for place, (_, spec) in zip(places, found, strict=True)}
+        elif len({index for index, _ in found}) == len(found) >= len(places):
+            matched |= {place: spec for place, (_, spec) in zip(places, found, strict=False)}
     return matched
 
 

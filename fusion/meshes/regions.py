@@ -17,7 +17,9 @@ from analysis.program.graph import REGION, Op, Value, evaluate
 from analysis.program.walk import has_products
 from analysis.reasons import Refusal
 from analysis.rules import products
-from fusion.meshes import crossing, propagation, rehearsal, runs, shards, tree
+from fusion.meshes import crossing, propagation, rehearsal, runs, shards, specs, tree
+from fusion.meshes.compat import Tiles
+from fusion.meshes.propagation import Shardings
 from fusion.meshes.rehearsal import Jit, Outcome
 from fusion.meshes.shards import Policy
 from fusion.meshes.tree import Body
@@ -61,7 +63,20 @@ def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], policy: Polic
     return program
 
 
-def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy) -> OnShards:
+def _as_returned(
+    x: jax.Array, value: Value, tiles: Tiles | None, shardings: Shardings
+) -> jax.Array:
+    """XLA may return an array sharded otherwise than it made it, to spare JAX a part of an axis."""
+    if not tree.is_plain_array(value):
+        return x
+    grid = shardings.grid
+    spec = rehearsal.spec_of(tiles, len(value.shape), grid)
+    if spec is None or spec == shardings.of(value) or not specs.divides(x.shape, spec):
+        return x
+    return crossing.join(crossing.split(x, spec, value.aval, grid), spec, value.aval, grid, None)
+
+
+def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy, plain: Outcome | None) -> OnShards:
     regions = {}
 
     def run(body: Body, *args: jax.Array) -> list[jax.Array]:
@@ -77,7 +92,15 @@ def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy) -> OnShards:
                 evaluate([tree.rebuilt(op, functions)], known, ())
         return evaluate((), known, body.graph.outputs)
 
-    return OnShards(tree.traced(functools.partial(run, top), jaxpr.in_avals), regions)
+    def program(*args: jax.Array) -> list[jax.Array]:
+        results = run(top, *args)
+        if plain is None:
+            return results
+        tiles = plain.results[len(plain.results) - len(results) :]  # Tokens come first.
+        each = zip(results, top.graph.outputs, tiles, strict=True)
+        return [_as_returned(*returned, policy.shardings) for returned in each]
+
+    return OnShards(tree.traced(program, jaxpr.in_avals), regions)
 
 
 def _objection(ours: Outcome, plain: Outcome) -> Refusal | None:
@@ -104,14 +127,12 @@ def on_shards(jaxpr: core.Jaxpr, jit: Jit) -> OnShards | None:
     top = Body.of(jaxpr)
     if not _multiplies(top) or not (shardings := propagation.propagate(top, jaxpr.in_avals, jit)):
         return None
-    program = _rewritten(top, jaxpr, Policy(shardings))
     if jit.compiler is None:
-        return program
-    plain = rehearsal.outcome(jit, jaxpr)
-    if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
-        return program
-    program = _rewritten(top, jaxpr, Policy(shardings, if_resharded=refusal))
-    if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
-        return program
+        return _rewritten(top, jaxpr, Policy(shardings), None)
+    plain, refusal = rehearsal.outcome(jit, jaxpr), None
+    for _ in range(2):  # With all products, and then without those that need a reshard.
+        program = _rewritten(top, jaxpr, Policy(shardings, if_resharded=refusal), plain)
+        if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
+            return program
     whole = dataclasses.replace(shardings, found={})
-    return _rewritten(top, jaxpr, Policy(whole, always=refusal))
+    return _rewritten(top, jaxpr, Policy(whole, always=refusal), plain)

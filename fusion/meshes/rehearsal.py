@@ -77,10 +77,10 @@ def outcome(jit: Jit, jaxpr: core.Jaxpr) -> Outcome:
     return Outcome(moved, moved - once, list(map(compat.read_tiles, results, ranks)))
 
 
-def _spec(tiles: Tiles, rank: int, grid: Grid) -> Spec | None:
+def spec_of(tiles: Tiles | None, rank: int, grid: Grid) -> Spec | None:
     """`tiles` as digits, if each digit of a device's number moves its tile along one axis."""
     if not tiles:
-        return specs.replicated(rank)
+        return None if tiles is None else specs.replicated(rank)
     places = np.array(tiles)[:, :rank]
     steps = {digit: places[grid.size // (digit.before * digit.size)] for digit in grid.digits}
     spec = tuple(
@@ -102,9 +102,8 @@ def decisions(jit: Jit, module: ir.Module, grid: Grid) -> Iterator[Decided]:
         lines = [line for dump in dumps for line in dump.read_text().splitlines() if LABEL in line]
 
     @functools.cache
-    def spec_of(sharding: str, rank: int) -> Spec | None:
-        tiles = compat.read_tiles(sharding, rank)
-        return None if tiles is None else _spec(tiles, rank, grid)
+    def read(sharding: str, rank: int) -> Spec | None:
+        return spec_of(compat.read_tiles(sharding, rank), rank, grid)
 
     for line in lines:
         if not (instruction := _INSTRUCTION.search(line)) or "tuple" in instruction[2]:
@@ -113,5 +112,5 @@ def decisions(jit: Jit, module: ir.Module, grid: Grid) -> Iterator[Decided]:
         attribute = line.partition(", sharding=")[2].partition(", metadata=")[0]
         shardings = _SHARDING.findall(attribute) or ["{replicated}"] * len(shapes)
         for index, (shape, sharding) in enumerate(zip(shapes, shardings, strict=False)):
-            if (spec := spec_of(sharding, len(shape))) is not None:
+            if (spec := read(sharding, len(shape))) is not None:
                 yield from (Decided(int(n), index, shape, spec) for n in _LABELS.findall(line))

@@ -91,7 +91,7 @@ class _Writer:
 
     def define(self, value: Value, form: Form, array: jax.Array) -> None:
         own = form if form is not None else self._shardings.of(value)
-        self._forms[value] = {own: self._convert(value, array, form, own)}
+        self._forms[value] = {own: self._convert(value, array, form, own), form: array}
 
     def _own(self, value: Value) -> Form:
         return None if value in self._body.patterns else next(iter(self._forms[value]))
@@ -112,17 +112,10 @@ class _Writer:
             return array
 
         def reshard(x: jax.Array) -> list[jax.Array]:
-            return [self._split(value, self._join(value, x, old, partial), new)]
+            x = x if old is None else crossing.join(x, old, value.aval, self._grid, partial)
+            return [x if new is None else crossing.split(x, new, value.aval, self._grid)]
 
         return crossing.partitioned(reshard, [array], self._grid)[0]
-
-    def _join(
-        self, value: Value, x: jax.Array, form: Form, partial: Partial | None = None
-    ) -> jax.Array:
-        return x if form is None else crossing.join(x, form, value.aval, self._grid, partial)
-
-    def _split(self, value: Value, x: jax.Array, form: Form) -> jax.Array:
-        return x if form is None else crossing.split(x, form, value.aval, self._grid)
 
     def _start(self, length: int, digits: Digits) -> jax.Array:
         def starts() -> list[jax.Array]:
@@ -139,7 +132,7 @@ class _Writer:
         with in_place_of(value.op):
             local = None if form is None else self._rule(value.op, [form])
             if local is None:
-                return self._leave_to_xla(value.op, [form])[0]
+                return self._convert(value, self._leave_to_xla(value.op)[0], None, form)
             return self._apply(value.op, local)[0]
 
     def _rule(self, op: Op, wanted: Sequence[Form]) -> rules.Local | None:
@@ -186,17 +179,19 @@ class _Writer:
             except Refusal as why:
                 local, refusal = None, why.with_traceback(None)
             if local is None:
-                results = self._leave_to_xla(op, wanted, refusal)
-            else:
-                made = zip(op.outputs, self._apply(op, local), local.results, wanted, strict=True)
-                results = [self._convert(*each, local.partial) for each in made]
-        for value, form, result in zip(op.outputs, wanted, results, strict=True):
-            self._forms[value] = {form: result}
+                for value, whole in zip(op.outputs, self._leave_to_xla(op, refusal), strict=True):
+                    self.define(value, None, whole)
+                return
+            made = zip(op.outputs, self._apply(op, local), local.results, wanted, strict=True)
+            for value, shard, spec, form in made:
+                self._forms[value] = {form: self._convert(value, shard, spec, form, local.partial)}
 
-    def _leave_to_xla(
-        self, op: Op, wanted: Sequence[Form], refusal: Refusal | None = None
-    ) -> list[jax.Array]:
-        """Runs `op` on whole arrays. The patterns that it reads are made there too."""
+    def _leave_to_xla(self, op: Op, refusal: Refusal | None = None) -> list[jax.Array]:
+        """Runs `op` on whole arrays. The patterns that it reads are made there too.
+
+        Nothing comes between two such operations, so XLA still knows two slices of one array and
+        their concatenation for a rotation.
+        """
         ops: dict[Op, None] = {}
         inputs: dict[Value, None] = {}
 
@@ -209,15 +204,12 @@ class _Writer:
             ops[user] = None
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            known = {v: self._join(v, x, self._own(v)) for v, x in zip(inputs, arrays, strict=True)}
-            return list(map(self._split, op.outputs, evaluate(ops, known, op.outputs), wanted))
+            return evaluate(ops, dict(zip(inputs, arrays, strict=True)), op.outputs)
 
         visit(op)
-        # The operations bring their own scopes.
-        with source_info_util.reset_name_stack():
-            return crossing.partitioned(
-                run, [self.read(v, self._own(v)) for v in inputs], self._grid, refusal
-            )
+        args = [self.read(value, None) for value in inputs]
+        with source_info_util.reset_name_stack():  # The operations bring their own scopes.
+            return crossing.partitioned(run, args, self._grid, refusal)
 
     def _nest(self, op: Op, wanted: Sequence[Form]) -> None:
         """A loop, a branch or a call, on shards."""

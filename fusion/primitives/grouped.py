@@ -23,7 +23,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import ArrayLike, DTypeLike
 
-from analysis.compat import vary_alike
+from analysis.compat import mesh_axes, vary_alike
 from analysis.program.extents import MAX_ROWS
 from fusion.compat import canonicalize_precision, widen_short_int8
 
@@ -77,14 +77,18 @@ def _result_shape(lhs: Any, rhs: Any, offsets: Any, mode: Mode) -> tuple[int, ..
 def _abstract_eval(
     lhs: Any, rhs: Any, offsets: Any, *, mode: Mode, precision: Any, preferred_element_type: Any
 ) -> Any:
-    if any(axis is not None for x in (lhs, rhs, offsets) for axis in x.sharding.spec):
-        raise ValueError(
-            "A grouped product runs on whole arrays, but got the sharded operands "
-            f"{lhs}, {rhs} and {offsets}. Use jax.shard_map, and give each device's first group "
-            "as the group offset."
-        )
     shape = _result_shape(lhs, rhs, offsets, mode)
-    sharding = lhs.sharding.update(spec=jax.P(*[None] * len(shape)))
+    # On an explicit mesh, the result's rows and columns are sharded as the operands' are. A mesh
+    # axis can cut only one of them, and the left operand has the first say.
+    over: dict[str, object] = {}
+    taken: set[str] = set()
+    for operand, axes in zip((lhs, rhs), _AXES[mode], strict=False):
+        for axis, names in zip(axes, mesh_axes(operand), strict=True):
+            if names and axis in _AXES[mode][2] and taken.isdisjoint(names):
+                over[axis] = names
+                taken.update(names)
+    sharded = rhs if lhs.sharding.mesh.empty else lhs
+    sharding = sharded.sharding.update(spec=jax.P(*map(over.get, _AXES[mode][2])))
     return lhs.update(shape, preferred_element_type, False, sharding=sharding)
 
 
@@ -97,7 +101,32 @@ def grouped_dot_reference(
     precision: lax.PrecisionLike,
     preferred_element_type: DTypeLike,
 ) -> jax.Array:
-    """The product in plain JAX: a loop over groups, and in each a loop over tiles of its rows."""
+    """The product in plain JAX. On an explicit mesh, XLA chooses how its loops are sharded."""
+    params: dict[str, Any] = {
+        "mode": mode,
+        "precision": precision,
+        "preferred_element_type": preferred_element_type,
+    }
+    avals = [jax.typeof(x) for x in (lhs, rhs, offsets)]
+    if not any(any(mesh_axes(aval)) for aval in avals):
+        return _loops(lhs, rhs, offsets, **params)
+    sharding = _abstract_eval(*avals, **params).sharding
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        loops = partial(_loops, **params)
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(loops, axes=axes, out_sharding=sharding)(lhs, rhs, offsets)
+
+
+def _loops(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    offsets: jax.Array,
+    *,
+    mode: Mode,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike,
+) -> jax.Array:
+    """A loop over groups, and in each a loop over tiles of its rows."""
     result = jnp.zeros_like(lhs, preferred_element_type, _result_shape(lhs, rhs, offsets, mode))
     if lhs.size == 0 or rhs.size == 0 or result.size == 0:
         return result
@@ -177,6 +206,10 @@ def _transpose(
         result = grouped_dot_p.bind(a, b, offsets, mode=transposed_mode, **params)
         if takes_real_part:
             result = jnp.real(result).astype(aval.dtype)
+        if mesh_axes(jax.typeof(result)) != mesh_axes(aval):
+            result = jax.reshard(
+                result, jax.typeof(result).sharding.update(spec=aval.sharding.spec)
+            )
     return [result, None, None] if for_lhs else [None, result, None]
 
 

@@ -137,7 +137,7 @@ def test_installing_triton(monkeypatch):
 
 
 def test_meshes_where_shardings_cannot_be_propagated(monkeypatch):
-    monkeypatch.setattr(regions, "as_one_device_runs", lambda *_: None)
+    monkeypatch.setattr(regions, "on_shards", lambda *_: None)
 
     def report(fn, axis_type, weight_spec):
         mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
