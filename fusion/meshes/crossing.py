@@ -59,6 +59,14 @@ _mapped_p.multiple_results = True
 _mapped_p.def_abstract_eval(lambda *_, types, **params: list(types))
 
 
+def _with_empties(
+    others: Sequence[jax.Array], types: Sequence[jax.core.ShapedArray]
+) -> list[jax.Array]:
+    """An array for each of `types`, given those that are not empty."""
+    given = iter(others)
+    return [next(given) if aval.size else lax.full(aval.shape, 0, aval.dtype) for aval in types]
+
+
 def _lower_mapped(
     ctx: mlir.LoweringRuleContext,
     *args: ir.Value,
@@ -68,8 +76,21 @@ def _lower_mapped(
     out_spec: jax.P,
     types: Sequence[jax.core.ShapedArray],
 ) -> Sequence[ir.Value]:
-    mapped = jax.shard_map(fn, mesh=mesh, in_specs=in_spec, out_specs=out_spec, check_vma=False)
-    plain = ctx.replace(avals_in=[_meshless(aval) for aval in ctx.avals_in])
+    given = [_meshless(aval) for aval in ctx.avals_in]
+
+    # Empty arrays are made anew on each side: XLA replaces them with constants before Shardy
+    # runs, which then crashes on what is left of the boundary.
+    def local(*shards: jax.Array) -> list[jax.Array]:
+        results = fn(*_with_empties(shards, given))
+        return [result for result in results if result.size]
+
+    def mapped(*arrays: jax.Array) -> list[jax.Array]:
+        call = jax.shard_map(
+            local, mesh=mesh, in_specs=in_spec, out_specs=out_spec, check_vma=False
+        )
+        return _with_empties(call(*(x for x in arrays if x.size)), types)
+
+    plain = ctx.replace(avals_in=given)
     with compat.only_mesh(mesh):
         return mlir.lower_fun(mapped)(plain, *args)
 

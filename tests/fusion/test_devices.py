@@ -207,6 +207,20 @@ def test_automatic_axes_inside_an_explicit_program_are_fused():
         assert len(compare(fuse(plain), plain, *args)) == 2
 
 
+def test_an_empty_array_may_enter_and_leave_a_sharded_function():
+    def fn(x, w, nothing):
+        y, a, b = lax.split(x @ w, (64, 0, 0), axis=1)
+        return y, jnp.arctan2(a, b + 1) * nothing
+
+    def step(fn):
+        return jax.jit(jax.value_and_grad(lambda *args: sum(y.sum() for y in fn(*args))))
+
+    mesh = mesh_of(AxisType.Auto)
+    with jax.set_mesh(mesh):
+        args = place(mesh, (X, W, X[:, :0]), (P(), P(), P()))
+        assert_same(step(fuse(fn))(*args), step(fn)(*args))
+
+
 def test_a_constraint_on_one_device_does_not_stop_a_fusion():
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), "data")
 
