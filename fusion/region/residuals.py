@@ -114,7 +114,7 @@ class _Passes:
         made = iter(graph.outputs[count : self._end])
         self._needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
 
-        tangent = Graph(stock.tangent, inline)
+        tangent = Graph(stock.tangent, lambda eqn: inline(compat.unmarked(eqn)))
         self.varied = tangent.inputs[len(self._needed) :]
         self._repeated = self._cut([value.users for value in tangent.inputs[: len(self._needed)]])
         rebuilt = {value for op in self._repeated for value in op.outputs}

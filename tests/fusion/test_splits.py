@@ -10,6 +10,7 @@ import pytest
 
 import fusion
 from pallas_kernels.triton import launch, split_copy
+from tests.support import h100
 
 
 def numbered(shape, dtype=np.float32):
@@ -187,6 +188,8 @@ def test_the_copy_kernel_interpreted(shape, axis, sizes, dtype):
 
 @pytest.mark.skipif(not launch.available(), reason="needs Triton")
 def test_a_copy_is_one_launch_wherever_a_kernel_can_run():
+    h100.devices()  # Lowering a Triton kernel needs the CUDA plugin.
+
     def copy(x):
         return fusion.split_with_sizes_copy(x, [8, 0, 3, x.shape[1] - 11], 1)
 
