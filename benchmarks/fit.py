@@ -34,7 +34,7 @@ from pallas_kernels.tiling.tiler import oriented
 from pallas_kernels.triton import costs as triton
 
 # A sweep says too little about these, so they keep their reasoned or separately measured values.
-_HELD = {"throughput", "exact", "chase", "taking_turns", "blocked16", "blocked32", "blocked64"}
+_HELD = {"full_f32_slowdown", "gather_cycles", "issue_cycles"}
 _STIFFNESS = 0.001  # How strongly a constant is held to its present value.
 _REGRET = 8  # The weight of a bad choice, against that of a bad estimate.
 _STEPS = (0.3, 0.1, 0.03, 0.2, 0.05, 0.015, 0.1, 0.03, 0.01)  # In the logarithm of a constant.
@@ -167,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         line for path in parser.parse_args(argv).files for line in path.read_text().splitlines()
     ]
     measured = [sample for line in lines for sample in samples(json.loads(line))]
-    for backend, constants in (("mosaic", mosaic.FIT), ("triton", triton.FIT)):
+    for backend, constants in (("mosaic", vars(mosaic.RATES)), ("triton", vars(triton.RATES))):
         if own := [sample for sample in measured if sample.config.backend == backend]:
             spread = fit(constants, own)
             print(f"{backend}: {len(own)} kernels, within a factor of {np.exp(spread):.2f}")

@@ -14,6 +14,15 @@ from analysis.ir.nodes import Accumulator, Apply, Load, Node, unwidened
 from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 
+# A product's seconds to start, and to fill its pipeline for each element of k, up to a limit.
+_START, _FILL, _MOST_FILL = 2.4e-6, 1.5e-9, 2e-6
+# How many times as long as 16-bit operands on the tensor cores each kind of product takes.
+_TF32_SLOWDOWN, _FULL_F32_SLOWDOWN, _ELEMENTWISE_SLOWDOWN = 2.4, 14.0, 70
+_UNALIGNED_SLOWDOWN = {8: 2, 4: 3, 2: 3.5, 1: 3.5}  # By the widest access, in bytes.
+_EXPOSED_STORES = 0.2  # The share of a product's stores that its arithmetic does not hide.
+_LAUNCHES_A_RESULT = 0.6  # XLA writes an epilogue's further results in the same kernel, or another.
+_RAGGED_LAUNCHES = 4  # For the masks of a ragged product.
+
 
 def _is_matrix(fusion: GemmFusion, address: Index, names: tuple[str, ...]) -> bool:
     """Whether a map is one that a library's product takes: one stride along each axis."""
@@ -112,7 +121,7 @@ def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
     times = {part: timing.xla_pass(size, device) for part, size in passes(growth).items()}
     if "epilogue" in times:
         kinds = [result.reduction for result in growth.fusion.results]
-        times["epilogue"] += 0.6 * timing.LAUNCH * (len(kinds) - 1)
+        times["epilogue"] += _LAUNCHES_A_RESULT * timing.LAUNCH * (len(kinds) - 1)
         if "exp_sum" in kinds:  # It needs the maximum first.
             times["epilogue"] += growth.product.nbytes / device.bandwidth
     return times
@@ -131,24 +140,25 @@ def seconds(growth: Growth, device: Device) -> float:
     fusion, extra = growth.fusion, pass_seconds(growth, device)
     if _is_elementwise(growth):
         work = timing.overlapped(
-            timing.least_bytes(fusion) / device.bandwidth, fusion.flops * 70 / device.flops
+            timing.least_bytes(fusion) / device.bandwidth,
+            fusion.flops * _ELEMENTWISE_SLOWDOWN / device.flops,
         )
         return timing.LAUNCH + work + paid_seconds(growth, extra)
-    slowdown = 14.0 if fusion.exact else fusion.operand_type.itemsize / 2
+    slowdown = _FULL_F32_SLOWDOWN if fusion.exact else fusion.operand_type.itemsize / 2
     if growth.operands[0].dtype == dtypes.F32 and not fusion.exact:
-        slowdown = 2.4
+        slowdown = _TF32_SLOWDOWN
     size = float(sum(array.nbytes for array in (*growth.operands, growth.product)))
     size += timing.rewritten_bytes(fusion) / 2
-    start = 2.4e-6 + min(fusion.k * 1.5e-9, 2e-6)  # A long k takes a while, or a second kernel.
+    start = _START + min(fusion.k * _FILL, _MOST_FILL)
     if not fusion.exact and (width := int(alignment(growth))) < 16:
-        slowdown *= {8: 2, 4: 3}.get(width, 3.5)
+        slowdown *= _UNALIGNED_SLOWDOWN[width]
         start += timing.LAUNCH
     if fusion.partition:  # It masks a copy of the rows for each component, and multiplies them all.
         slowdown *= fusion.partition.groups
         size += 2 * fusion.partition.groups * growth.operands[0].nbytes
-        start += 4 * timing.LAUNCH
+        start += _RAGGED_LAUNCHES * timing.LAUNCH
     compute = fusion.flops * slowdown / device.flops
-    written = 0.2 * growth.product.nbytes / device.bandwidth  # Not all of it overlaps.
+    written = _EXPOSED_STORES * growth.product.nbytes / device.bandwidth  # Not all of it overlaps.
     return (
         start + timing.overlapped(compute + written, size / device.bandwidth) + sum(extra.values())
     )

@@ -20,7 +20,8 @@ from pallas_kernels.tiling.schedule import ceil_div
 _FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
 _SECTOR = 32  # Bytes.
 _MERGING = 1.5  # Further traffic for each byte of a sector that is written in parts.
-LAUNCH = 1.8e-6  # The least that any kernel takes.
+LAUNCH = 1.8e-6  # The seconds that any kernel takes at least.
+_XLA_BANDWIDTH_SHARE = 0.92
 
 
 def power_above(n: float) -> int:
@@ -34,7 +35,7 @@ def overlapped(*times: float) -> float:
 
 def xla_pass(size: float, device: Device) -> float:
     """An XLA kernel that moves `size` bytes."""
-    return LAUNCH + size / (0.92 * device.bandwidth)
+    return LAUNCH + size / (_XLA_BANDWIDTH_SHARE * device.bandwidth)
 
 
 def typical_extents(fusion: GemmFusion) -> tuple[int, int]:
@@ -161,12 +162,12 @@ def finish(
     config: Config,
     device: Device,
     cycles: float,
-    start: float,
-    bandwidth: float,
+    launch: float,
+    bandwidth_share: float,
 ) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
     compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
     moved = least_bytes(fusion) + rewritten_bytes(fusion) + interleaved_bytes(fusion)
     moved += _partial_bytes(fusion, config)
-    memory = moved / (bandwidth * device.bandwidth)
-    return start + overlapped(compute, memory) + helpers(fusion, config, device)
+    memory = moved / (bandwidth_share * device.bandwidth)
+    return launch + overlapped(compute, memory) + helpers(fusion, config, device)

@@ -1,6 +1,6 @@
 """The Triton configs worth trying, and a model of the time of each.
 
-Times are in cycles of one core. The constants were fitted to measurements on an H100.
+Times are in cycles of one SM at its sustained clock, and rates in bytes a cycle for one SM.
 """
 
 from __future__ import annotations
@@ -39,13 +39,34 @@ _THIN = (
 # Instructions' worth of time for an element of a TF32 operand that is not stored along k.
 # The tensor cores take no other order, so it goes through registers and shared memory once more.
 _TRANSPOSING = 11
+_TF32_ROUNDING = 4  # The same, to round any f32 operand.
+_NARROW_LOAD, _ELEMENT_LOAD = 3, 10  # For a load of under 16 bytes, and of under 4.
+_OTHER_REGISTERS = 56  # Those of a thread that hold no accumulator.
 
-FIT = {
-    "clock": 0.386, "bandwidth": 0.89, "start": 1.07, "exact": 20.0, "mma": 6.04,
-    "issue": 5.61, "hidden": 0.881, "load_rate": 38.8, "wait": 1390.0, "computed_wait": 2630.0,
-    "exposed": 0.756, "step": 593.0, "epilogue": 7.0, "store_rate": 8.32, "tile": 1970.0,
-    "sharing": 0.434,
-}  # fmt: skip
+
+@dataclasses.dataclass
+class Rates:
+    """What no device reports about itself. `python -m benchmarks.fit` fits it on an H100."""
+
+    launch_us: float = 1.07
+    bandwidth_share: float = 0.89
+    full_f32_slowdown: float = 20  # Against TF32 on the tensor cores.
+    mma_slowdown: float = 6.04  # A tile under 64 rows cannot use wgmma.
+    wgmma_wait_share: float = 0.386  # Of the tensor cores' time, what a block's threads wait for.
+    issue_cycles: float = 2.165  # For an instruction of a prologue.
+    shared_issue_cycles: float = 1.908  # The same, among other blocks on the SM.
+    step_cycles: float = 228.9
+    load_rate: float = 100.5
+    latency_cycles: float = 536.5  # Of a step's loads, if they go straight to shared memory.
+    register_latency_cycles: float = 1015  # If they go through registers.
+    serial_share: float = 0.756  # Of a step's work, what cannot start before its loads end.
+    tile_cycles: float = 760.4
+    epilogue_cycles: float = 2.702  # For an instruction.
+    store_rate: float = 21.55
+    occupancy_power: float = 0.434  # An epilogue shrinks by the blocks on an SM to this power.
+
+
+RATES = Rates()
 
 
 def families(fusion: GemmFusion) -> Iterator[TritonConfig]:
@@ -61,13 +82,14 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
     rows, columns = timing.typical_extents(turned)
     size = turned.operand_type.itemsize
     accumulators = turned.products + running_sums(turned)
+    gathers = bool(find(turned.operands("lhs"), Read))
     for (m, n), depth in itertools.product((*_TILES, *_THIN), (128, 256)):
         elements = m * n * accumulators * (4 if turned.exact else 1)
         k = max(min(depth // size, timing.power_above(turned.k)), 32 if size == 1 else 16)
         wasteful = (m > 16 and m >= 2 * rows) or (n > 16 and n >= 2 * columns)
         warps = 8 if elements >= 128 * 128 and m >= 128 else 4
         # An address for each gathered row would not fit beside the sums.
-        wasteful |= m > 16 * warps and bool(find(turned.operands("lhs"), Read))
+        wasteful |= m > 16 * warps and gathers
         if (
             wasteful
             or (elements > 128 * 256 and m * n > 256)
@@ -125,7 +147,9 @@ def work(fusion: GemmFusion) -> Work:
         for loop in fusion.loops:
             nodes, share = tuple(set(getattr(loop, side))), loop.extent / fusion.k
             loads = matrices(fusion, nodes, axis)
-            cost += share * (count(nodes) - len(loads) + 4 * (fusion.operand_type == F32))
+            cost += share * (
+                count(nodes) - len(loads) + _TF32_ROUNDING * (fusion.operand_type == F32)
+            )
             for load in loads:
                 bits = dtypes.bits(load.dtype)
                 width = vector_bytes(
@@ -135,39 +159,45 @@ def work(fusion: GemmFusion) -> Work:
                 if fusion.operand_type == F32 and not fusion.exact:
                     along_k = vector_bytes(load.address, bits, (("k", loop.extent),))
                     cost += share * _TRANSPOSING * (along_k < width)
-                cost += share * (
-                    0 if width == 16 and bits > 4 else 10 if width < 4 or bits == 4 else 3
-                )
+                if width < 4 or bits == 4:
+                    cost += share * _ELEMENT_LOAD
+                elif width < 16:
+                    cost += share * _NARROW_LOAD
         sides.append(Side(size, max(cost, 0)))
     writes = [write for result in fusion.results for write in result.writes]
     epilogue = count(tuple(write.value for write in writes)) + 2 * len(writes)
     return Work(sides[0], sides[1], epilogue, copies=True)
 
 
+def _resident(fusion: GemmFusion, config: TritonConfig, loaded: float, device: Device) -> int:
+    """How many blocks share an SM, if each loads `loaded` bytes a step."""
+    threads = 32 * config.warps
+    registers = config.block_m * config.block_n * fusion.products + _OTHER_REGISTERS * threads
+    room = min(device.shared_memory / max(loaded * config.stages, 1), 65536 / registers, 8)
+    return max(min(int(room), ceil_div(timing.tiles(fusion, config), device.cores)), 1)
+
+
 def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device) -> float:
-    fusion, fit = oriented(fusion, config), FIT
+    fusion = oriented(fusion, config)
     m, n, k = config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize
-    slowdown = fit["exact"] if fusion.exact else 1 if m >= 64 else fit["mma"]
+    tiles, steps = timing.tiles(fusion, config), timing.steps(fusion, config)
+    slowdown = RATES.full_f32_slowdown if fusion.exact else 1 if m >= 64 else RATES.mma_slowdown
     tensor = m / 64 * k * size / 32 * max(columns, 32 + columns / 2) / 2 * slowdown
-    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128 * fit["issue"]
+    instructions = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128
     loaded = k * (m * work.lhs.size + n * work.rhs.size)
-    registers = (m * columns / (32 * config.warps) + 56) * 32 * config.warps
-    tiles = timing.tiles(fusion, config)
-    room = min(device.shared_memory / max(loaded * config.stages, 1), 65536 / registers, 8)
-    resident = max(min(int(room), ceil_div(tiles, device.cores)), 1)
-    # Blocks on one core hide each other's waits: for memory, for prologues and for epilogues.
-    busy = timing.overlapped(
-        tensor + issue * (1 if resident == 1 else fit["hidden"]), loaded / fit["load_rate"]
-    )
-    wait = fit["computed_wait"] if work.lhs.instructions + work.rhs.instructions else fit["wait"]
-    step = timing.overlapped(busy + fit["step"], (wait + busy * fit["exposed"]) / resident)
-    epilogue = m * n * work.epilogue / 128 * fusion.r * fit["epilogue"]
-    epilogue += timing.result_bytes(fusion) / tiles / fit["store_rate"]
-    tile = (
-        step * timing.steps(fusion, config) + (fit["tile"] + epilogue) / resident ** fit["sharing"]
-    )
-    cycles = ceil_div(tiles, device.cores) * max(
-        tile * fit["clock"], tensor * timing.steps(fusion, config)
-    )
-    return timing.finish(fusion, config, device, cycles, fit["start"] * 1e-6, fit["bandwidth"])
+
+    # Blocks on one SM hide each other's waits: for memory, for prologues and for epilogues.
+    resident = _resident(fusion, config, loaded, device)
+    issue = instructions * (RATES.issue_cycles if resident == 1 else RATES.shared_issue_cycles)
+    busy = timing.overlapped(tensor * RATES.wgmma_wait_share + issue, loaded / RATES.load_rate)
+    latency = RATES.register_latency_cycles if instructions else RATES.latency_cycles
+    waiting = (latency + busy * RATES.serial_share) / resident
+    step = timing.overlapped(busy + RATES.step_cycles, waiting)
+
+    epilogue = RATES.tile_cycles + m * n * work.epilogue / 128 * fusion.r * RATES.epilogue_cycles
+    epilogue += timing.result_bytes(fusion) / tiles / RATES.store_rate
+    tile = max(step * steps + epilogue / resident**RATES.occupancy_power, tensor * steps)
+    cycles = ceil_div(tiles, device.cores) * tile
+    launch = RATES.launch_us * 1e-6
+    return timing.finish(fusion, config, device, cycles, launch, RATES.bandwidth_share)

@@ -1,10 +1,13 @@
 """A model of the time of a Hopper kernel.
 
-Times are in cycles of one core. The constants were fitted to measurements on an H100.
+A step of k takes as long as the slowest of its resources: the tensor cores, a warpgroup's own
+instructions, TMA, shared memory, or the latency that its stages cannot cover. Times are in cycles
+of one SM, and rates in bytes a cycle for one SM.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from analysis.ir.gemm import GemmFusion
@@ -17,20 +20,50 @@ from pallas_kernels.mosaic.plan.routes import accumulators, stages
 from pallas_kernels.mosaic.plan.traffic import LINE
 from pallas_kernels.tiling.tiler import oriented
 
-_THROTTLED = 4e-4  # Seconds of products.
+_THROTTLED_SECONDS = 4e-4  # Products that last longer run at the pace that power allows.
 
 
-FIT = {
-    "clock": 0.785, "bandwidth": 0.996, "start": 1.75, "cluster_start": 1.99, "step": 147.0,
-    "narrowest": 16.0, "straddle": 0.902, "issue": 2.01, "throughput": 1.15, "blocked16": 1.2,
-    "blocked32": 0.985, "blocked64": 0.97, "serial": 194.0, "serial_issue": 10.0, "tma_rate": 52.6,
-    "copying": 0.379, "interference": 0.283, "multicast": 0.291, "latency": 2390.0, "chase": 750.0,
-    "tile": 289.0, "epilogue": 2.34, "shared_epilogue": 1.31, "scattered": 40.0, "store_rate": 68.4,
-    "memory_rate": 84.5, "together": 1.41, "shared_rate": 141.0, "power": 0.000619,
-    "cluster_step": 26.7, "uneven": 0.385, "hollow": 1.05, "taking_turns": 0.975, "ceaseless": 1.04,
-    "beside": 0.096, "partial": 1.63, "panel": 948.0, "narrow": 0.11, "lookup": 842.0,
-    "brought": 0.455,
-}  # fmt: skip
+@dataclasses.dataclass
+class Rates:
+    """What no device reports about itself. `python -m benchmarks.fit` fits it on an H100."""
+
+    # The sustained clock, at which `Device.flops` holds, over the clock of a kernel's cycles.
+    clock_ratio: float = 0.785
+    launch_us: float = 1.75
+    cluster_launch_us: float = 1.99  # In addition.
+
+    step_cycles: float = 147  # A warpgroup's barriers in each step.
+    cluster_step_cycles: float = 26.7  # Waiting for the other block of a cluster.
+    narrowest_columns: float = 16  # A wgmma from registers takes as long as for this many.
+    issue_cycles: float = 2  # For a prologue's instruction, on the warpgroup that multiplies.
+    unit_cycles: float = 1  # To start the products of each `unit_k` of a prologue.
+    contention_cycles: float = 0.283  # What such an instruction takes from the other warpgroup.
+    staged_step_cycles: float = 194  # To hand an operand over through shared memory.
+    staged_issue_cycles: float = 10  # For an instruction of such an operand.
+    two_rings_cycles: float = 1.41  # For each cycle of products, when two rings take turns.
+
+    tma_rate: float = 52.6
+    unpaused_tma_rate: float = 50.58  # In ping-pong, where no epilogue lets the ring fill up.
+    shared_memory_rate: float = 141
+    lone_sm_rate: float = 84.5  # The most that one SM draws from memory.
+    power_cycles: float = 0.000619  # What each byte from L2 takes from the clock.
+    latency_cycles: float = 2390  # From issuing a stage's loads to using them.
+    gather_cycles: float = 750  # To read a step's indices before its rows.
+    multicast_saving: float = 0.291  # Bytes saved for each that a cluster shares.
+    cp_async_bytes: float = 0.379  # Extra bytes for each that threads copy, and not TMA.
+    narrow_strip_bytes: float = 0.11  # Bytes lost for each that a strip leaves of its lines.
+
+    tile_cycles: float = 289  # To start and end an epilogue.
+    tile_table_cycles: float = 842  # A ragged tile first waits for its table.
+    epilogue_cycles: float = 2.34  # For an instruction, on one warpgroup.
+    shared_epilogue_cycles: float = 1.31  # On two.
+    panel_load_cycles: float = 948  # To wait for a load of 64 x 64 elements.
+    scattered_cycles: float = 40  # For an access that is not in whole lines.
+    scattered_bytes: float = 1.63  # What each byte of those takes from the other's loads.
+    store_rate: float = 68.4
+
+
+RATES = Rates()
 
 
 def _stages(config: MosaicConfig, work: Work, device: Device) -> int:
@@ -51,105 +84,121 @@ def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: D
     )
 
 
+def _tensor_cycles(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
+    """The tensor cores' time for one step."""
+    columns, size = config.block_n * fusion.products, fusion.operand_type.itemsize
+    in_registers = work.lhs.instructions > 0 and size / work.passes == 2
+    # A narrow wgmma waits for its left operand, from shared memory or from registers.
+    narrowest = RATES.narrowest_columns if in_registers else 32 + columns / 2
+    wgmmas = config.block_m / 64 * config.block_k * size / 32
+    return wgmmas * max(columns, narrowest) / 2
+
+
+def _fetched_bytes(config: MosaicConfig, work: Work) -> tuple[float, float]:
+    """What one step takes from L2, and how much of that threads copy."""
+    left, right = (
+        block * config.block_k * side.size * (1 + side.straddles)
+        for block, side in ((config.block_m, work.lhs), (config.block_n, work.rhs))
+    )
+    copied = left * work.lhs.copied, right * work.rhs.copied
+    shared = {"": 0.0, "m": right - copied[1], "n": left - copied[0]}[config.cluster]
+    return left + right - shared * RATES.multicast_saving, sum(copied)
+
+
 def _step(
-    fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device, beside: float
+    fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device, stored: float
 ) -> tuple[float, float]:
     """The cycles of one step of k, and those that two rings could not hide from each other.
 
-    `beside` is the bytes of an epilogue that move meanwhile.
+    `stored` is the bytes of an epilogue that compete with its loads.
     """
-    fit, m, n, k = FIT, config.block_m, config.block_n, config.block_k
-    columns, size = n * fusion.products, fusion.operand_type.itemsize / work.passes
-    sharing = config.sharing
-    in_registers = work.lhs.instructions > 0 and size == 2
-    # A narrow wgmma waits for its left operand, from shared memory or from registers.
-    narrowest = fit["narrowest"] if in_registers else 32 + columns / 2
-    tensor = m / 64 * k * size / 32 * max(columns, narrowest) / 2 * work.passes
-    issue = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
-    alone = tensor / sharing + fit["step"]  # One warpgroup's own chain of work.
+    m, n, k, sharing = config.block_m, config.block_n, config.block_k, config.sharing
+    size = fusion.operand_type.itemsize
+    tensor = _tensor_cycles(fusion, config, work)
+    instructions = k * (m * work.lhs.instructions + n * work.rhs.instructions * sharing) / 128
+    warpgroup = tensor / sharing + RATES.step_cycles
     if work.serial:
-        alone += fit["serial"] + issue / sharing * fit["serial_issue"]
-    elif in_registers:
-        unit = min(config.unit_k, k * m // sharing // 128)
-        alone += (tensor * (fit[f"blocked{max(unit, 16)}"] - 1) + issue * fit["issue"]) / sharing
+        warpgroup += RATES.staged_step_cycles + instructions / sharing * RATES.staged_issue_cycles
+    elif work.lhs.instructions and size / work.passes == 2:
+        warpgroup += instructions / sharing * RATES.issue_cycles
+        warpgroup += k / config.unit_k * RATES.unit_cycles
 
-    left, right = m * k * work.lhs.size, n * k * work.rhs.size
-    # Each 64 rows read all of the right operand from shared memory.
-    banks = (2 * left + right + m / 64 * columns * k * size * work.passes) / fit["shared_rate"]
-    left *= 1 + fit["straddle"] * work.lhs.straddles
-    right *= 1 + fit["straddle"] * work.rhs.straddles
-    copied = left * work.lhs.copied, right * work.rhs.copied
-    shared = {"": 0.0, "m": right - copied[1], "n": left - copied[0]}[config.cluster]
-    fetched = left + right - shared * fit["multicast"]
-    feed = (fetched + beside + sum(copied) * fit["copying"]) / fit["tma_rate"]
-    if config.pingpong and not config.cluster:  # No pause lets the ring fill up.
-        feed *= fit["ceaseless"]
-    latency = max(fit["latency"] / (_stages(config, work, device) - 1), fit["chase"] * work.chases)
+    fetched, copied = _fetched_bytes(config, work)
+    is_unpaused = config.pingpong and not config.cluster
+    tma = fetched + stored + copied * RATES.cp_async_bytes
+    tma /= RATES.unpaused_tma_rate if is_unpaused else RATES.tma_rate
+    # A tile is written and read once, and each 64 rows read all of the right operand.
+    shared = k * (2 * m * work.lhs.size + n * work.rhs.size + m / 64 * n * fusion.products * size)
+    latency = RATES.latency_cycles / (_stages(config, work, device) - 1)
+    latency = max(latency, RATES.gather_cycles * work.chases)
 
-    cycles = timing.overlapped(tensor, alone, issue * fit["throughput"], feed, banks, latency)
-    cycles += fetched * fit["power"]  # What a GPU spends on moving data, it takes from its clock.
-    cycles += issue * fit["interference"]  # No prologue hides wholly under the products.
-    if not config.pingpong:
-        # Blocks of a cluster wait for each other, which costs nothing once power sets the pace.
-        is_short = fusion.flops < _THROTTLED * device.flops
-        cycles += fit["cluster_step"] * (bool(config.cluster) and is_short)
-        cycles *= fit["taking_turns"] if m > 128 and columns <= 128 and not in_registers else 1
-    return cycles, timing.overlapped(tensor, feed) * fit["together"]
+    cycles = timing.overlapped(
+        tensor, warpgroup, instructions, tma, shared / RATES.shared_memory_rate, latency
+    )
+    cycles += fetched * RATES.power_cycles + instructions * RATES.contention_cycles
+    # Waiting costs nothing once power sets the pace.
+    if config.cluster and not config.pingpong and fusion.flops < _THROTTLED_SECONDS * device.flops:
+        cycles += RATES.cluster_step_cycles
+    return cycles, timing.overlapped(tensor, tma) * RATES.two_rings_cycles
 
 
-def _ending(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) -> float:
+def _epilogue(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float) -> float:
     """The cycles of a tile's epilogue, which reads and writes `moved` bytes."""
-    fit, elements = FIT, config.block_m * config.block_n / 128
-    pace = fit["epilogue" if config.pingpong else "shared_epilogue"]
+    elements = config.block_m * config.block_n / 128  # For each thread of a warpgroup.
+    pace = RATES.epilogue_cycles if config.pingpong else RATES.shared_epilogue_cycles
     panels = config.rows // 64 * math.ceil(config.block_n / 64)
+    # Half of what is already in shared memory still takes the stores' time.
+    waited_for = max(moved - 128 * elements * work.brought / 2, 0)
     return (
-        (fit["tile"] + elements * work.epilogue * pace) * fusion.r
-        + fit["lookup"] * bool(fusion.partition)  # A ragged tile first waits for its table.
-        + elements * work.scattered * fit["scattered"]
-        + panels * math.sqrt(work.loads) * fit["panel"]  # Their waits overlap in part.
-        + max(moved - 128 * elements * work.brought * fit["brought"], 0) / fit["store_rate"]
+        (RATES.tile_cycles + elements * work.epilogue * pace) * fusion.r
+        + RATES.tile_table_cycles * bool(fusion.partition)
+        + elements * work.scattered * RATES.scattered_cycles
+        + panels * math.sqrt(work.loads) * RATES.panel_load_cycles  # Their waits overlap in part.
+        + waited_for / RATES.store_rate
     )
 
 
-def _bandwidth(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
+def _bandwidth_share(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
     """The share of memory's bandwidth that a kernel gets. Strips narrower than a line lose some."""
     sides = (work.lhs, fusion.m, config.block_m), (work.rhs, fusion.n, config.block_n)
-    lost = sum(
+    unused = sum(
         side.size * extent * max(LINE / (side.strip * block) - 1, 0)
         for side, extent, block in sides
         if side.strip and extent > block
     )
     read = sum(side.size * extent for side, extent, _ in sides)
-    return FIT["bandwidth"] / (1 + FIT["narrow"] * (lost and lost / read))
+    return 1 / (1 + RATES.narrow_strip_bytes * (unused and unused / read))
+
+
+def _busiest_sm(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
+    """The cycles of all the tiles that one SM computes."""
+    steps = timing.steps(fusion, config)
+    moved = timing.result_bytes(fusion) / timing.tiles(fusion, config)
+    stored = moved * min(work.scattered, 1) * RATES.scattered_bytes * config.pingpong
+    loop, unhidden = (x * steps for x in _step(fusion, config, work, device, stored / steps))
+    epilogue = _epilogue(fusion, config, work, moved)
+    waves = timing.tiles(fusion, config, config.cluster) / device.cores
+    # The number of ragged tiles is not known, so the last wave is half empty on average.
+    turns = waves + 0.5 if fusion.partition and waves > 1 else math.ceil(waves)
+    tile = loop + epilogue
+    if config.rings > 1:
+        return timing.overlapped(math.ceil(turns / 2) * tile, turns * unhidden + epilogue)
+    if config.pingpong:
+        return tile + (turns - 1) * timing.overlapped(loop, tile / 2)
+    return turns * tile
 
 
 def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
-    fusion, fit = oriented(fusion, config), FIT
+    fusion = oriented(fusion, config)
     if _is_hopeless(fusion, config, work, device):
         return math.inf
-    tiles, steps = timing.tiles(fusion, config), timing.steps(fusion, config)
-    moved = timing.result_bytes(fusion) / tiles
-    # One consumer's stores share L2 with the other's loads, and weigh more in parts of lines.
-    beside = moved * (fit["beside"] + fit["partial"] * min(work.scattered, 1)) * config.pingpong
-    main, together = (x * steps for x in _step(fusion, config, work, device, beside / steps))
-    epilogue = _ending(fusion, config, work, moved)
-
-    waves = timing.tiles(fusion, config, config.cluster) / device.cores
-    turns = waves + fit["uneven"] if fusion.partition and waves > 1 else math.ceil(waves)
-    cycles = main + epilogue
-    if config.rings > 1:
-        cycles = timing.overlapped(math.ceil(turns / 2) * cycles, turns * together + epilogue)
-    elif config.pingpong:
-        cycles += (turns - 1) * timing.overlapped(main, cycles / 2)
-    else:
-        cycles *= turns
     # Too few blocks cannot keep enough loads in flight to use all of the bandwidth.
-    starved = timing.least_bytes(fusion) / (min(tiles, device.cores) * fit["memory_rate"])
-    cycles = timing.overlapped(cycles, starved) * fit["clock"]
-    start = (fit["start"] + fit["cluster_start"] * bool(config.cluster)) * 1e-6
-    total = timing.finish(fusion, config, device, cycles, start, _bandwidth(fusion, config, work))
-    if 2 * fusion.m <= config.block_m:
-        total *= fit["hollow"]  # Stages that are mostly padding keep fewer bytes in flight.
+    busy = min(timing.tiles(fusion, config), device.cores)
+    starved = timing.least_bytes(fusion) / (busy * RATES.lone_sm_rate)
+    cycles = timing.overlapped(_busiest_sm(fusion, config, work, device), starved)
+    launch = (RATES.launch_us + RATES.cluster_launch_us * bool(config.cluster)) * 1e-6
+    share = _bandwidth_share(fusion, config, work)
+    total = timing.finish(fusion, config, device, cycles * RATES.clock_ratio, launch, share)
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)

@@ -18,13 +18,20 @@ from pallas_kernels.mosaic.plan.traffic import LINE
 from pallas_kernels.tiling.program import Reduce, Store
 from pallas_kernels.tiling.tiler import lanes_of
 
-_GATHER = 20  # Instructions' worth of time for an element of an operand from global memory.
-_LOOKUP = 5  # For one from a table so small that a warp reads it in one access.
+# Instructions' worth of time for one element.
+_GATHER = 20  # Of an operand, from global memory.
+_LOOKUP = 5  # From a table so small that a warp reads it in one access.
+_SHARED_LOAD, _STORE = 1.5, 1.5
+_HANDING_OVER = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
+# For a `MatrixLoad`, beyond the one that every node counts as: of fp8, and by bits of other types.
+_WIDENING_FP8, _WIDENING = 3.0, {16: -0.8, 8: 1.2, 4: 0.6}
+
+_STRADDLED_LINE = 0.4  # The extra bytes for each of a row that crosses lines, but not sectors.
+_EXCHANGE = 0.6  # Scattered accesses' worth of time to reduce an element across threads.
 
 
 def _widening(dtype: DType) -> float:
-    """Instructions for an element of a `MatrixLoad`, beyond the one that every node counts as."""
-    return 3.0 if dtype in dtypes.FP8 else {16: -0.8, 8: 1.2, 4: 0.6}[dtypes.bits(dtype)]
+    return _WIDENING_FP8 if dtype in dtypes.FP8 else _WIDENING[dtypes.bits(dtype)]
 
 
 def _straddles(tile: Tile) -> float:
@@ -32,7 +39,7 @@ def _straddles(tile: Tile) -> float:
     if tile.layout.rows == 1:
         return 0
     alignment = substitute(tile.address, {"column": ZERO}).alignment * tile.itemsize
-    return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else 0.4
+    return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else _STRADDLED_LINE
 
 
 def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, float]:
@@ -51,18 +58,18 @@ def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, 
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
-            count += 1.5
+            count += _STORE
             aligned = contiguous(store.address, store.guard, "j", columns, 4)
             scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
         elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
-            scattered += 0.6  # Rows are spread over threads, which must exchange them.
+            scattered += _EXCHANGE  # Rows are spread over threads.
     return count, scattered, len(loads)
 
 
 def _reading(load: Load, fusion: GemmFusion) -> float:
     """Instructions' worth of time for an element of a prologue's load."""
     if isinstance(load, TileLoad):
-        return 1.5
+        return _SHARED_LOAD
     is_table = fusion.inputs[load.array].nbytes <= LINE and find(load.address, Read)
     return _LOOKUP if is_table else _GATHER
 
@@ -73,8 +80,7 @@ def _prologue(operands: set[Operand], tiles: Sequence[Tile], fusion: GemmFusion)
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
     reads = sum(_reading(load, fusion) for load in loads)
     reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, MatrixLoad))
-    handing = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
-    return instructions(nodes) + reads + sum(handing[operand.route] for operand in operands)
+    return instructions(nodes) + reads + sum(_HANDING_OVER[operand.route] for operand in operands)
 
 
 def _side(plan: KernelPlan, lane: str, block: int) -> Side:
