@@ -17,8 +17,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from analysis.api import close_over_static
+from analysis.program.tracing import Function, PyTree
 from fusion.options import plain_jit
 from fusion.oracle import liberties
 from fusion.oracle.rules import cast, is_float, widen
@@ -79,7 +79,7 @@ class Expected:
         return Expected(value, allowance, self.dtype, self.ragged)
 
 
-def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
+def evaluate(fn: Function, *args: PyTree, tf32: bool = False) -> PyTree:
     """`fn(*args)` with an `Expected` for each output.
 
     With `tf32`, f32 products below the highest precision may drop bits as a GPU's do.
@@ -111,11 +111,11 @@ def evaluate(fn: Callable[..., Any], *args: Any, tf32: bool = False) -> Any:
 
 @plain_jit()
 def check(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    result: Any,
+    fn: Function,
+    args: Sequence[PyTree],
+    result: PyTree,
     *,
-    baseline: Any = None,
+    baseline: PyTree = None,
     tf32: bool = False,
 ) -> None:
     """Raises `ContractError` unless `result` is one that `fn(*args)` may give.
@@ -128,9 +128,9 @@ def check(
     compare(evaluate(fn, *args, tf32=tf32), result, baseline)
 
 
-def compare(expected: Any, result: Any, baseline: Any = None) -> None:
+def compare(expected: PyTree, result: PyTree, baseline: PyTree = None) -> None:
     """`check`, given what `evaluate` returned. With no baseline only the allowance counts."""
-    trees: list[Any] = [jax.tree.structure(x) for x in (result, expected)]
+    trees: list[object] = [jax.tree.structure(x) for x in (result, expected)]
     if trees[0] != trees[1]:
         raise ContractError(f"the result is a {trees[0]}, not a {trees[1]}")
     wanted = jax.tree.leaves_with_path(expected)
@@ -144,7 +144,7 @@ def compare(expected: Any, result: Any, baseline: Any = None) -> None:
         raise ContractError("\n".join(faults))
 
 
-def relative_difference(a: Any, b: Any) -> float:
+def relative_difference(a: PyTree, b: PyTree) -> float:
     """The largest `norm(a - b) / norm(b)` over two pytrees' leaves, computed on their device.
 
     It is infinite if NaN or infinities are in different places.

@@ -123,7 +123,9 @@ def weights_from_a_shared_value(b: Builder) -> list[Value]:
     axis = b.weighted({-1: 3, -2: 1})
     result, low, high, meaning = _weights(b, z, axis)
     summed_axis = None
-    match b.option({"weights_multiplied": 5, "weights_stored": 3, "weights_summed": 1}):
+    needs_product = "before_product" in b.features
+    use = b.option({"weights_multiplied": 5, "weights_stored": 3, "weights_summed": 1})
+    match "weights_multiplied" if needs_product else use:
         case "weights_multiplied":
             width = b.pick((8, 64))
             shape = (z.shape[1], width) if axis == -1 else (width, z.shape[0])
@@ -146,7 +148,7 @@ def pooling(b: Builder) -> list[Value]:
     if size := b.divisor(m):
         templates += [f"{{0}}.reshape(-1, {size}, {n}).max(1)"] * 2
     pooled = b.let(b.pick(templates), z)
-    if pooled.rank and b.chance(40):
+    if pooled.rank and (b.chance(40) or "before_product" in b.features):
         pooled = b.let("{0} @ {1}", pooled, b.input((pooled.shape[-1], 16), pooled.dtype, 0.3))
     b.features.add("wants_gradient")
     return [pooled, *_other_users(b, earlier if b.chance(30) else [])]
