@@ -10,7 +10,7 @@ from analysis.reasons import Reason
 from fusion.report import markup, movement, rows, text
 from fusion.report.entries import Findings, Leftover, PlannedFusion
 from fusion.report.markup import Html, tag
-from fusion.report.rows import AnyRow, Row
+from fusion.report.rows import EitherRow, Row
 from fusion.report.spelling import short_source, spell_bytes, spell_seconds, spell_strides
 
 # A report with no more rows than this starts with all of them open.
@@ -96,7 +96,7 @@ def _bar(kind: str, label: str, seconds: float, longest: float) -> Html:
     return tag("span.timed", *cells)
 
 
-def _entry(row: AnyRow, what: str, bars: Sequence[Html], *detail: Html, is_open: bool) -> Html:
+def _entry(row: EitherRow, what: str, bars: Sequence[Html], *detail: Html, is_open: bool) -> Html:
     """A line with bars, which opens onto its detail. The pointer's tip has its sources in full."""
     name = tag("span", tag("code", what), _times(row.calls), tag("span.dim", f" {row.basis}"))
     place = tag("span.dim", row.place, title="\n".join(row.sources[:_MOST_SOURCES]))
@@ -151,7 +151,7 @@ def _blame(left: Reason) -> Html:
 
 def view(report: Findings) -> Html:
     kernels, declined = rows.kernels(report), rows.leftovers(report.declined)
-    every: list[AnyRow] = [*kernels, *declined]
+    every: list[EitherRow] = [*kernels, *declined]
     longest = max((max(row.seconds, row.xla_seconds) for row in every), default=0) or 1
     is_open = len(every) <= _MOST_OPEN
     entries = [(row.seconds, _fused_entry(row, longest, is_open)) for row in kernels]

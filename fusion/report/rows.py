@@ -58,7 +58,7 @@ class Row[T: PlannedFusion | Leftover]:
         return ", ".join(filter(None, (first + more, context)))
 
 
-type AnyRow = Row[PlannedFusion] | Row[Leftover]
+type EitherRow = Row[PlannedFusion] | Row[Leftover]
 
 
 def _times(entry: PlannedFusion | Leftover) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from analysis.reasons import Reason
 from fusion.report import rows
 from fusion.report.entries import Findings, Leftover, PlannedFusion, spell_context
-from fusion.report.rows import AnyRow, Row
+from fusion.report.rows import EitherRow, Row
 from fusion.report.spelling import spell_bytes, spell_seconds
 
 MOST_LINES = 80
@@ -101,7 +101,7 @@ def _for_all[T: PlannedFusion | Leftover](row: Row[T]) -> T:
     return dataclasses.replace(row.first, module=row.module)
 
 
-def _table_lines(row: AnyRow, remedies: set[str | None]) -> list[str]:
+def _table_lines(row: EitherRow, remedies: set[str | None]) -> list[str]:
     """A remedy is given once. `remedies` has those that have been."""
     first = row.first
     if isinstance(first, PlannedFusion):
@@ -119,7 +119,7 @@ def _table_lines(row: AnyRow, remedies: set[str | None]) -> list[str]:
 
 
 def _table(report: Findings, most_lines: int) -> list[str]:
-    every: Sequence[AnyRow] = sorted(
+    every: Sequence[EitherRow] = sorted(
         [*rows.kernels(report), *rows.leftovers(report.declined)], key=lambda row: -row.seconds
     )
     lines = [f"{'time':>9} {'under XLA':>9}  {'':<9} {'calls':>5}  {'runs on':<8} product"]
