@@ -15,6 +15,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 def pytest_configure(config):
     # Under "auto" a fault in the library is only a warning, which no test may pass by.
     config.addinivalue_line("filterwarnings", "error::fusion.KernelBuildWarning")
+    if jax.default_backend() == "gpu":  # A test of the planner must not depend on a stopwatch.
+        os.environ.setdefault("FUSION_MEASURE", "0")
 
 
 def pytest_addoption(parser):

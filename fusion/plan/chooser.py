@@ -37,6 +37,7 @@ _LONG_MARGIN, _MARGIN, _OTHER_TYPES_MARGIN, _OTHER_GPUS_MARGIN = 0.92, 0.82, 0.8
 _DOUBT = 1.2
 # To keep an array of this many bytes out of memory, a kernel need only be expected to beat XLA.
 _HUGE = 512 << 20
+PICKED = "fusion.autotune chose"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Chooser:
             self._rankings[grow.signature] = ranking, costs.xla
         ranked, xla = self._rankings[grow.signature]
         if pick:
-            verdict = Verdict(unmeasured="fusion.autotune chose")
+            verdict = Verdict(unmeasured=PICKED)
         else:
             verdict = self._judge(graph, grow, ranked)
         if verdict.winner == XLA:

@@ -19,7 +19,7 @@ from analysis.program.graph import Graph, evaluate
 from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion import targets
-from fusion.plan.chooser import Choice
+from fusion.plan.chooser import PICKED, Choice
 from fusion.plan.referee import SMALLEST_SECONDS, Referee
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
@@ -69,9 +69,13 @@ def objection(
 
     `brief` says whether the whole program that they are part of `is_brief`.
     """
-    count = sum(op.name in products.NAMES for op in plain.ops)
     choices = [one.decision.choice for one in fused]
+    if any(choice.unmeasured == PICKED for choice in choices):
+        return None
+    written = [op for op in plain.ops if op.name in products.NAMES]
+    count, moved = len(written), sum(v.nbytes for op in written for v in (*op.inputs, op.output))
     ours, theirs = sum(c.seconds for c in choices), sum(c.xla_seconds for c in choices)
+    theirs = max(theirs, moved / choices[0].device.bandwidth)  # The plan may do less than written.
     with_host = brief and theirs < _HOST_BOUND
     if with_host and theirs < SMALLEST_SECONDS and referee.on_gpu:
         return Refusal("the program is so short that a kernel's launch would slow it", _FORCE)
