@@ -138,10 +138,7 @@ class Chooser:
             ranking = self._rank(grow, usable, costs, offer_all=pick is not None)
             self._rankings[grow.signature] = ranking, costs.xla
         ranked, xla = self._rankings[grow.signature]
-        if pick:
-            verdict = Verdict(unmeasured=PICKED)
-        else:
-            verdict = self._judge(graph, grow, ranked)
+        verdict = Verdict(unmeasured=PICKED) if pick else self._judge(graph, grow, ranked)
         if verdict.winner == XLA:
             raise _outrun(verdict)
         chosen = next((c for c in ranked if c.label == verdict.winner), None)

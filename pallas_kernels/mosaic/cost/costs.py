@@ -46,6 +46,7 @@ class Rates:
     unpaused_tma_rate: float = 50.58  # In ping-pong, where no epilogue lets the ring fill up.
     shared_memory_rate: float = 141
     lone_sm_rate: float = 84.5  # The most that one SM draws from memory.
+    padded_slowdown: float = 1.05  # Stages that are mostly padding keep fewer bytes in flight.
     power_cycles: float = 0.000619  # What each byte from L2 takes from the clock.
     latency_cycles: float = 2390  # From issuing a stage's loads to using them.
     gather_cycles: float = 750  # To read a step's indices before its rows.
@@ -199,6 +200,8 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     launch = (RATES.launch_us + RATES.cluster_launch_us * bool(config.cluster)) * 1e-6
     share = _bandwidth_share(fusion, config, work)
     total = timing.finish(fusion, config, device, cycles * RATES.clock_ratio, launch, share)
+    if 2 * fusion.m <= config.block_m:
+        total *= RATES.padded_slowdown
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)
