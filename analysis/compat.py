@@ -46,7 +46,9 @@ def register_check_rule(primitive: Primitive, rule: Callable[..., object]) -> No
 def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array]) -> None:
     """Makes `checkify` run `checked` in place of a primitive that has one result."""
 
-    def rule(ctx: Any, error: Any, enabled_errors: Any, *args: jax.Array, **params: Any) -> Any:
+    def rule(
+        ctx: object, error: object, enabled_errors: object, *args: jax.Array, **params: object
+    ) -> tuple[object, jax.Array]:
         jaxpr = jax.make_jaxpr(partial(checked, **params))(*args)
         error, (result,) = checkify_jaxpr(ctx, jaxpr, enabled_errors, error, *args)
         return error, result
@@ -84,7 +86,7 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
-def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+def trace(fn: Callable[..., object], avals: Sequence[object]) -> Jaxpr:
     """The jaxpr of `fn` on abstract values, in the primitives that JAX finally lowers."""
     jaxpr = jax.make_jaxpr(fn)(*avals)
     if jaxpr.is_high:
@@ -106,14 +108,14 @@ def scopes_and_transforms(stacks: Sequence[NameStack]) -> tuple[list[str], list[
     return [n for is_scope, n in parts if is_scope], [n for is_scope, n in parts if not is_scope]
 
 
-def mesh_axes(aval: Any) -> tuple[tuple[str, ...], ...]:
+def mesh_axes(aval: jax.core.AbstractValue) -> tuple[tuple[str, ...], ...]:
     """For each axis of an array, the axes of an explicit mesh that it is sharded over."""
     spec = aval.sharding.spec.partitions if hasattr(aval, "sharding") else ()
     named = tuple(() if s is None else s if isinstance(s, tuple) else (s,) for s in spec)
     return named + ((),) * (len(getattr(aval, "shape", ())) - len(named))
 
 
-def shard_shape(aval: Any) -> tuple[int, ...]:
+def shard_shape(aval: jax.core.AbstractValue) -> tuple[int, ...]:
     """The shape of the part of an array that one device holds."""
     shape = getattr(aval, "shape", ())
     if not hasattr(aval, "sharding") or aval.sharding.mesh.empty:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-type DType = np.dtype[Any]
+type DType = np.dtype
 
 
-def _each(*types: Any) -> list[DType]:
+def _each(*types: jax.typing.DTypeLike) -> list[DType]:
     return [jnp.dtype(x) for x in types]
 
 

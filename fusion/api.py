@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
 import jax
 
+from analysis.program.tracing import Function, PyTree
 from fusion.hook import programs
 from fusion.options import NotFusedError, Options
 from fusion.region import lowering, residuals  # noqa: F401  # They register the region's rules.
@@ -15,7 +16,7 @@ from fusion.staging import calls
 
 
 @overload
-def fuse[F: Callable[..., Any]](
+def fuse[F: Function](
     fn: F,
     *,
     backend: str = ...,
@@ -24,17 +25,17 @@ def fuse[F: Callable[..., Any]](
     measure: bool | None = ...,
 ) -> F: ...
 @overload
-def fuse[F: Callable[..., Any]](
+def fuse[F: Function](
     *, backend: str = ..., interpret: bool = ..., strict: bool = ..., measure: bool | None = ...
 ) -> Callable[[F], F]: ...
 def fuse(
-    fn: Any = None,
+    fn: Function | None = None,
     *,
     backend: str = "auto",
     interpret: bool = False,
     strict: bool = False,
     measure: bool | None = None,
-) -> Any:
+) -> Function:
     """Returns `fn` with each matrix product, and the work around it, run as one GPU kernel.
 
     Args:
@@ -60,7 +61,7 @@ def fuse(
     staged = calls.in_region(fn, options)
 
     @functools.wraps(fn, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
+    def fused(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if not jax.config.jax_disable_jit:
             return staged(*args, **kwargs)
         if strict:

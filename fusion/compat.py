@@ -85,13 +85,15 @@ def replace_linearization(primitive: Primitive, rule: Callable[..., object]) -> 
         _linearizations[primitive] = functools.partial(rule, _linearizations[primitive])
 
 
-def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[Any]]) -> None:
+def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[jax.Array]]) -> None:
     """Makes `checkify` look inside a call, and run its checked body by `call`."""
 
-    def rule(ctx: Any, error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
-        trees: list[Any] = []
+    def rule(
+        ctx: object, error: object, enabled: object, *args: jax.Array, **params: object
+    ) -> object:
+        trees: list[jax.tree_util.PyTreeDef] = []
 
-        def checked(*args: Any) -> list[Any]:
+        def checked(*args: jax.Array) -> list[jax.Array]:
             after, results = checkify_jaxpr(ctx, params["call_jaxpr"], enabled, error, *args)
             leaves, tree = jax.tree.flatten((after, list(results)))
             trees.append(tree)

@@ -10,7 +10,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ class Timing:
     kernels: tuple[tuple[str, float], ...] = ()
 
 
-def _kernels(calls: Sequence[Callable[[], Any]]) -> list[tuple[str, float]]:
+def _kernels(calls: Sequence[Callable[[], object]]) -> list[tuple[str, float]]:
     """What the GPU ran for `calls`, in order and with its seconds: kernels, copies and fills."""
     for call in dict.fromkeys(calls):
         jax.block_until_ready(call())
@@ -56,12 +55,12 @@ def _kernels(calls: Sequence[Callable[[], Any]]) -> list[tuple[str, float]]:
 
 
 @functools.cache
-def _flush() -> tuple[Callable[[], Any], list[str]]:
+def _flush() -> tuple[Callable[[], object], list[str]]:
     """A call that empties L2, and the names of its kernels, which no other program has in a row."""
     filler = jnp.ones(_FLUSH_BYTES // 4, jnp.int32)
     largest, marker = jax.jit(jnp.max), jax.jit(jax.lax.clz)
 
-    def call() -> Any:
+    def call() -> object:
         return marker(largest(filler))
 
     if not (names := [name for name, _ in _kernels([call])]):
@@ -69,7 +68,7 @@ def _flush() -> tuple[Callable[[], Any], list[str]]:
     return call, names
 
 
-def _on_gpu(calls: Sequence[Callable[[], Any]]) -> list[Timing]:
+def _on_gpu(calls: Sequence[Callable[[], object]]) -> list[Timing]:
     flush, names = _flush()
     groups: list[list[tuple[str, float]]] = [[]]
     for kernel in _kernels([step for call in calls for step in (flush, call)]):
@@ -80,14 +79,14 @@ def _on_gpu(calls: Sequence[Callable[[], Any]]) -> list[Timing]:
     return [Timing(sum(seconds for _, seconds in group), tuple(group)) for group in groups[1:]]
 
 
-def _by_clock(call: Callable[[], Any]) -> Timing:
+def _by_clock(call: Callable[[], object]) -> Timing:
     jax.block_until_ready(call())
     start = time.perf_counter()
     jax.block_until_ready(call())
     return Timing(time.perf_counter() - start)
 
 
-def measure[K](calls: Mapping[K, Callable[[], Any]], rounds: int = 5) -> dict[K, Timing]:
+def measure[K](calls: Mapping[K, Callable[[], object]], rounds: int = 5) -> dict[K, Timing]:
     """The median of `rounds` for each call. Calls take turns, as a GPU's clock drifts with load.
 
     On a GPU, a call's time is the sum of its kernels' and copies', and it starts with a cold L2.

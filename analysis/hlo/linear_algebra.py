@@ -1,10 +1,11 @@
 """Rules for products, convolutions, factorisations and transforms."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from analysis.hlo.module import Instruction, Value
 from analysis.hlo.opaque import opaque
@@ -30,6 +31,11 @@ _FFT_TYPES = (lax.FftType.FFT, lax.FftType.IFFT, lax.FftType.RFFT, lax.FftType.I
 _TRANSPOSE, _ADJOINT = 2, 3
 
 
+class _Arithmetic(TypedDict):
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike
+
+
 def _product(rule: Callable[..., Value], arity: int) -> Callable[..., Value]:
     """Passes a rule its precision. A sparse or scaled product, which has more operands, is opaque,
     and so is one with an algorithm that lax lacks."""
@@ -38,11 +44,12 @@ def _product(rule: Callable[..., Value], arity: int) -> Callable[..., Value]:
         config = instruction.attributes.precision_config
         if len(operands) > arity or (config.algorithm and config.algorithm not in _ALGORITHMS):
             return opaque(instruction, operands)
-        precision: Any = None
+        precision: lax.PrecisionLike = None
         if config.algorithm:
             precision = _ALGORITHMS[config.algorithm]
         elif any(config.operand_precision):
-            precision = tuple(_PRECISIONS[level] for level in config.operand_precision[:2])
+            left, right = config.operand_precision[:2]
+            precision = _PRECISIONS[left], _PRECISIONS[right]
         options = {"precision": precision, "preferred_element_type": instruction.array.dtype}
         return rule(instruction.attributes, *operands, **options)
 
@@ -56,11 +63,13 @@ def _dot_numbers(numbers: Message) -> lax.DotDimensionNumbers:
     )
 
 
-def _dot(attributes: Message, lhs: Value, rhs: Value, **options: Any) -> Value:
+def _dot(attributes: Message, lhs: Value, rhs: Value, **options: Unpack[_Arithmetic]) -> Value:
     return lax.dot_general(lhs, rhs, _dot_numbers(attributes.dot_dimension_numbers), **options)
 
 
-def _ragged_dot(attributes: Message, lhs: Value, rhs: Value, sizes: Value, **options: Any) -> Value:
+def _ragged_dot(
+    attributes: Message, lhs: Value, rhs: Value, sizes: Value, **options: Unpack[_Arithmetic]
+) -> Value:
     numbers = attributes.ragged_dot_dimension_numbers
     ragged = lax.RaggedDotDimensionNumbers(
         _dot_numbers(numbers.dot_dimension_numbers),
@@ -70,7 +79,9 @@ def _ragged_dot(attributes: Message, lhs: Value, rhs: Value, sizes: Value, **opt
     return lax.ragged_dot_general(lhs, rhs, sizes, ragged, **options)
 
 
-def _convolution(attributes: Message, lhs: Value, rhs: Value, **options: Any) -> Value:
+def _convolution(
+    attributes: Message, lhs: Value, rhs: Value, **options: Unpack[_Arithmetic]
+) -> Value:
     numbers, window = attributes.convolution_dimension_numbers, attributes.window.dimensions
     spatial = numbers.kernel_spatial_dimensions
     if flipped := [axis for axis, w in zip(spatial, window, strict=True) if w.window_reversal]:

@@ -5,7 +5,6 @@ A body that is one familiar operation becomes the primitive that JAX would have 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +130,8 @@ def _scatter(instruction: Instruction, _: Body, *operands: Value) -> Value:
     opcode = _binary_opcode(body)
     if opcode in ("and", "or") and body.root.array.element == "pred":
         opcode = "minimum" if opcode == "and" else "maximum"
-    scatter: Any = lax.scatter if body.root is body.parameters[-1] else _SCATTERS.get(opcode)
+    scatter: Callable[..., Value] | None
+    scatter = lax.scatter if body.root is body.parameters[-1] else _SCATTERS.get(opcode)
     if scatter is None or len(operands) != 3:
         return opaque(instruction, operands)
     x, indices, updates = operands

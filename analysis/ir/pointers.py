@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from analysis.ir.index import ZERO, Div, Index, Mod, Read, coordinate, flatten, substitute
 from analysis.ir.terms import find, walk
@@ -21,7 +21,7 @@ class Fragment:
     offset: int = 0
 
 
-def digit_sizes(roots: Any, name: str, extent: int) -> list[int]:
+def digit_sizes(roots: object, name: str, extent: int) -> list[int]:
     """The factors, major to minor, into which the maps under `roots` cut a coordinate."""
     cuts = {1, extent}
     for term in walk(roots):

@@ -13,18 +13,21 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, TypeGuard, cast, dataclass_transform
 
-_INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_INTERNED: weakref.WeakValueDictionary[tuple[object, ...], object] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
 # Most terms are dropped at once and soon wanted again, with all that was cached on them.
-_RECENT: collections.deque[Any] = collections.deque(maxlen=1 << 14)
+_RECENT: collections.deque[object] = collections.deque(maxlen=1 << 14)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class _Interning(type):
-    def __init__(cls, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(cls, name: str, bases: tuple[type, ...], body: dict[str, object]) -> None:
+        super().__init__(name, bases, body)
         dataclasses.dataclass(cast(type[Any], cls), frozen=True, eq=False, repr=False)
 
     def __call__(cls, *fields: Any) -> Any:
@@ -67,11 +70,11 @@ class Term(metaclass=_Interning):
         return f"{type(self).__name__}{self.fields!r}"
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> TypeGuard[DataclassInstance]:
     return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Term)
 
 
-def _terms_in(value: Any) -> Iterator[Term]:
+def _terms_in(value: object) -> Iterator[Term]:
     if isinstance(value, Term):
         yield value
     elif isinstance(value, tuple | list):
@@ -82,10 +85,10 @@ def _terms_in(value: Any) -> Iterator[Term]:
             yield from _terms_in(getattr(value, field.name))
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """A stable digest of terms, and of tuples and dataclasses that hold them."""
 
-    def spell(part: Any) -> str:
+    def spell(part: object) -> str:
         if isinstance(part, Term):
             return part.digest
         if _is_record(part):
@@ -95,7 +98,7 @@ def fingerprint(value: Any) -> str:
     return hashlib.blake2b(spell(value).encode(), digest_size=12).hexdigest()
 
 
-def walk(roots: Any) -> list[Term]:
+def walk(roots: object) -> list[Term]:
     """Every term under `roots` once, each after its children."""
     seen: dict[Term, None] = {}
 
@@ -109,14 +112,14 @@ def walk(roots: Any) -> list[Term]:
     return list(seen)
 
 
-def find[T: Term](roots: Any, kind: type[T]) -> list[T]:
+def find[T: Term](roots: object, kind: type[T]) -> list[T]:
     """The terms of one kind under `roots`."""
     return [term for term in walk(roots) if isinstance(term, kind)]
 
 
 def rewrite[T](roots: T, rule: Callable[[Any], Any]) -> T:
     """Replaces terms from the top down. `rule` returns a replacement, or None to look inside."""
-    done: dict[Term, Any] = {}
+    done: dict[Term, object] = {}
 
     def visit(value: Any) -> Any:
         if type(value) is int:

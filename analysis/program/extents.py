@@ -5,13 +5,14 @@ otherwise. A `debug_check` written in line has an effect, which takes every call
 `jit` off its fast dispatch path.
 """
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
@@ -79,19 +80,21 @@ def _checked_offsets(extents: jax.Array, room: jax.Array | None = None, *, rows:
     return offsets
 
 
-def _abstract_eval(extents: Any, *room: Any, rows: int) -> Any:
+def _abstract_eval(extents: ShapedArray, *room: ShapedArray, rows: int) -> ShapedArray:
     *leading, count = extents.shape
     sharding = extents.sharding.update(spec=jax.P(*extents.sharding.spec[:-1], None))
     return extents.update((*leading, count + 1), np.dtype(np.int32), False, sharding=sharding)
 
 
-def _batch(args: Any, dims: Any, *, rows: int) -> tuple[jax.Array, int]:
+def _batch(
+    args: Sequence[jax.Array], dims: Sequence[int | None], *, rows: int
+) -> tuple[jax.Array, int]:
     size = next(arg.shape[dim] for arg, dim in zip(args, dims, strict=True) if dim is not None)
     stacked = (batching.bdim_at_front(arg, dim, size) for arg, dim in zip(args, dims, strict=True))
     return extent_offsets_p.bind(*stacked, rows=rows), 0
 
 
-def _jvp(primals: Any, tangents: Any, *, rows: int) -> tuple[jax.Array, ad.Zero]:
+def _jvp(primals: Sequence[jax.Array], tangents: object, *, rows: int) -> tuple[jax.Array, ad.Zero]:
     offsets = extent_offsets_p.bind(*primals, rows=rows)
     return offsets, ad.Zero(jax.typeof(offsets).to_tangent_aval())
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import contextlib
 import sys
 from types import ModuleType
-from typing import Any
+
+type State = tuple[object, object] | None
+"""The structure of some objects and their arrays, or None for no objects."""
 
 _TAG = "fusion.fuse"
 
@@ -30,7 +32,7 @@ def tracking(tracked: bool) -> contextlib.AbstractContextManager[object]:
     return _nnx().update_context(_TAG) if tracked else contextlib.nullcontext()
 
 
-def split(nodes: list[object], tracked: bool) -> Any:
+def split(nodes: list[object], tracked: bool) -> State:
     """`nodes` as a plain pytree."""
     if not nodes:
         return None
@@ -38,7 +40,7 @@ def split(nodes: list[object], tracked: bool) -> Any:
         return context.flatten(nodes, with_paths=False)
 
 
-def merge(state: Any, tracked: bool, inside: bool) -> list[object]:
+def merge(state: State, tracked: bool, inside: bool) -> list[object]:
     """Undoes `split`. Outside the trace, it updates the caller's objects in place."""
     if state is None:
         return []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
+from jax.extend.source_info_util import SourceInfo
 
 from analysis import compat, dtypes
 from analysis.program import places
@@ -35,7 +36,7 @@ class Value:
     returned: bool = False
 
     @staticmethod
-    def of(aval: Any, constant: Any = None) -> Value:
+    def of(aval: jax.core.AbstractValue, constant: object = None) -> Value:
         return Value(aval, compat.shard_shape(aval), constant=constant)
 
     @property
@@ -69,7 +70,7 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     eqn: core.JaxprEqn
-    source: Any
+    source: SourceInfo
     effects: bool = False
     dead: bool = False
     name: str = dataclasses.field(init=False)
@@ -93,7 +94,11 @@ class Op:
         return self
 
     def derive(
-        self, primitive: core.Primitive, params: Mapping[str, Any], ins: list[Value], *outs: Value
+        self,
+        primitive: core.Primitive,
+        params: Mapping[str, object],
+        ins: list[Value],
+        *outs: Value,
     ) -> Op:
         """Another operation at the same place in the user's program."""
         return Op(primitive, params, ins, list(outs), self.eqn, self.source).connect()
@@ -152,8 +157,8 @@ class Graph:
     def __init__(self, jaxpr: core.Jaxpr, inline: Inliner = transparent_body) -> None:
         self.ops: list[Op] = []
         self._inline = inline
-        self._scalars: dict[Any, Value] = {}
-        self._known: dict[Any, Value] = {}
+        self._scalars: dict[Hashable, Value] = {}
+        self._known: dict[Hashable, Value] = {}
         self.inputs = [Value.of(var.aval) for var in jaxpr.invars]
         self.outputs = self._read(jaxpr, self.inputs, None)
         for value in self.outputs:
@@ -165,7 +170,7 @@ class Graph:
         release(self.ops)
         self.ops = [op for op in self.ops if not op.dead]
 
-    def trace(self, like: Op, fn: Callable[..., Any], *args: Value) -> list[Value]:
+    def trace(self, like: Op, fn: Callable[..., object], *args: Value) -> list[Value]:
         """Appends the operations of `fn(*args)`, attributed to the source line of `like`."""
         self._known.clear()
         with like.eqn.ctx.manager:
@@ -182,20 +187,24 @@ class Graph:
         old.users, old.returned = [], False
         release([old.op] if old.op else [])
 
-    def _constant(self, aval: Any, number: Any) -> Value:
+    def _constant(self, aval: jax.core.AbstractValue, number: jax.typing.ArrayLike) -> Value:
         if getattr(aval, "shape", None) != () or isinstance(number, jax.Array):
             return Value.of(aval, number)
         key = aval, np.asarray(number).tobytes()
         return self._scalars.setdefault(key, Value.of(aval, number))
 
     def _read(
-        self, jaxpr: core.Jaxpr, args: Sequence[Value], caller: Any, keep_line: bool = False
+        self,
+        jaxpr: core.Jaxpr,
+        args: Sequence[Value],
+        caller: SourceInfo | None,
+        keep_line: bool = False,
     ) -> list[Value]:
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, number in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             env[var] = self._constant(var.aval, number)
 
-        def read(atoms: Sequence[Any]) -> list[Value]:
+        def read(atoms: Sequence[core.Var | core.Literal]) -> list[Value]:
             return [
                 self._constant(a.aval, a.val) if isinstance(a, core.Literal) else env[a]
                 for a in atoms
@@ -214,7 +223,7 @@ class Graph:
             env.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _append(self, eqn: core.JaxprEqn, inputs: list[Value], source: Any) -> list[Value]:
+    def _append(self, eqn: core.JaxprEqn, inputs: list[Value], source: SourceInfo) -> list[Value]:
         # A cast written twice is one value, so that products are seen to share their operand.
         is_cast = eqn.primitive is lax.convert_element_type_p
         key = (inputs[0], eqn.outvars[0].aval) if is_cast else None
@@ -247,10 +256,12 @@ def _slices(op: Op, pieces: Sequence[tuple[int, int]]) -> Iterator[Op]:
             yield op.derive(lax.slice_p, params, [whole], result)
 
 
-def evaluate(ops: Iterable[Op], known: dict[Value, Any], wanted: Sequence[Value]) -> list[Any]:
+def evaluate(
+    ops: Iterable[Op], known: dict[Value, jax.Array], wanted: Sequence[Value]
+) -> list[jax.Array]:
     """Binds `ops` in order on the arrays in `known`, which it extends."""
 
-    def read(values: Sequence[Value]) -> list[Any]:
+    def read(values: Sequence[Value]) -> list[jax.Array]:
         return [known.get(value, value.constant) for value in values]
 
     for op in ops:

@@ -117,7 +117,7 @@ def _report(file: str, options: argparse.Namespace) -> Report:
         raise _Failure(f"{name}: {error}") from None
 
 
-def _as_dict(report: Report, emit: bool) -> dict[str, Any]:
+def _as_dict(report: Report, emit: bool) -> dict[str, object]:
     data = report.to_dict()
     if emit:
         for fields, planned in zip(data["fusions"], report.fusions, strict=True):

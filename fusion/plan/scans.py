@@ -8,7 +8,7 @@ movement, which the kernel absorbs as an offset.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -18,6 +18,8 @@ from jax.extend import core
 from analysis.program.graph import Graph, Inliner, Op, Value, release
 from analysis.rules import products, support
 from fusion import compat
+
+type _State = tuple[jax.Array | np.int32, list[jax.Array]]  # The layer's number, and the carry.
 
 
 def _reaches_product(value: Value) -> bool:
@@ -32,11 +34,11 @@ def _reaches_product(value: Value) -> bool:
     return False
 
 
-def _indexed_scan(op: Op, in_place: list[bool], *args: Any) -> list[Any]:
+def _indexed_scan(op: Op, in_place: list[bool], *args: jax.Array) -> list[jax.Array]:
     consts, initial, stacks = compat.scan_operands(op.params, args)
     length, reverse = op.params["length"], op.params["reverse"]
 
-    def body(state: tuple[Any, list[Any]], slices: list[Any]) -> tuple[Any, list[Any]]:
+    def body(state: _State, slices: Sequence[jax.Array | None]) -> tuple[_State, list[jax.Array]]:
         layer, carry = state
         slices = [
             lax.dynamic_index_in_dim(stack, layer, keepdims=False, allow_negative_indices=False)

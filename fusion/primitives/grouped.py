@@ -12,6 +12,7 @@ nothing, whatever it holds.
 Each transpose of one mode is another mode, so no weight is ever transposed in memory.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import ArrayLike, DTypeLike
@@ -28,6 +30,7 @@ from analysis.program.extents import MAX_ROWS
 from fusion.compat import canonicalize_precision, widen_short_int8
 
 type Mode = Literal["rows", "rows_transposed", "contraction"]
+type _Shaped = jax.Array | ShapedArray
 
 _AXES = {
     "rows": ("mk", "gkn", "mn"),
@@ -57,7 +60,7 @@ def grouped_dot(
     )
 
 
-def _result_shape(lhs: Any, rhs: Any, offsets: Any, mode: Mode) -> tuple[int, ...]:
+def _result_shape(lhs: _Shaped, rhs: _Shaped, offsets: _Shaped, mode: Mode) -> tuple[int, ...]:
     if offsets.ndim != 1 or offsets.shape[0] == 0 or offsets.dtype != np.int32:
         raise TypeError(f"A grouped product needs int32[g + 1] offsets, but got {offsets}.")
     left, right, result = _AXES[mode]
@@ -75,8 +78,14 @@ def _result_shape(lhs: Any, rhs: Any, offsets: Any, mode: Mode) -> tuple[int, ..
 
 
 def _abstract_eval(
-    lhs: Any, rhs: Any, offsets: Any, *, mode: Mode, precision: Any, preferred_element_type: Any
-) -> Any:
+    lhs: ShapedArray,
+    rhs: ShapedArray,
+    offsets: ShapedArray,
+    *,
+    mode: Mode,
+    precision: lax.PrecisionLike,
+    preferred_element_type: np.dtype,
+) -> ShapedArray:
     shape = _result_shape(lhs, rhs, offsets, mode)
     # On an explicit mesh, the result's rows and columns are sharded as the operands' are. A mesh
     # axis can cut only one of them, and the left operand has the first say.
@@ -140,7 +149,9 @@ def _loops(
         a, b = (widen_short_int8(x, a.shape[a_axis]) for x in (a, b))
         return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), resolved, sum_dtype)
 
-    def over_tiles(group: jax.Array, step: Any, initial: jax.Array) -> jax.Array:
+    def over_tiles(
+        group: jax.Array, step: Callable[..., jax.Array], initial: jax.Array
+    ) -> jax.Array:
         start, stop = offsets[group], offsets[group + 1]
 
         def visit(index: jax.Array, carry: jax.Array) -> jax.Array:
@@ -213,7 +224,9 @@ def _transpose(
     return [result, None, None] if for_lhs else [None, result, None]
 
 
-def _batch(args: Any, dims: Any, *, mode: Mode, **params: Any) -> tuple[jax.Array, int]:
+def _batch(
+    args: Sequence[jax.Array], dims: Sequence[int], *, mode: Mode, **params: object
+) -> tuple[jax.Array, int]:
     product = partial(grouped_dot_p.bind, mode=mode, **params)
     batched = [index for index, dim in enumerate(dims) if dim is not None]
     size = args[batched[0]].shape[dims[batched[0]]]

@@ -37,7 +37,7 @@ def _transpose(
 ) -> list[jax.Array | ad.Zero]:
     length = x.aval.shape[axis]
     pieces = [(ct, a, b) for ct, (a, b) in zip(cotangents, ranges, strict=True) if a < b]
-    live = [piece for piece in pieces if not isinstance(piece[0], ad.Zero)]
+    live = [(ct, a, b) for ct, a, b in pieces if not isinstance(ct, ad.Zero)]
     if not live:
         return [ad.Zero(x.aval.to_ct_aval())]
     parts, starts, stops = zip(*pieces, strict=True)

@@ -279,7 +279,7 @@ class Ragged:
         """The data with its axes reversed, so that `r.T @ s` is `r.contract(s)`."""
         return replace(self, data=self.data.T, axis=self.data.ndim - 1 - self.axis)
 
-    def __matmul__(self, other: Ragged | ArrayLike) -> Ragged | jax.Array:
+    def __matmul__(self, other: Ragged | ArrayLike) -> PyTree:
         contracts_rows = self.axis == self.data.ndim - 1
         if isinstance(other, Ragged):
             if not contracts_rows or other.axis != 0:
@@ -320,7 +320,7 @@ class Ragged:
             )
         return self.layout
 
-    def _around[T](self, middle: tuple[T, ...]) -> tuple[int | T, ...]:
+    def _around[Size](self, middle: tuple[Size, ...]) -> tuple[int | Size, ...]:
         return (*self.data.shape[: self.axis], *middle, *self.data.shape[self.axis + 1 :])
 
     def _rows_first(self) -> jax.Array:

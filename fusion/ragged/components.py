@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -139,12 +139,12 @@ def _spread(values: jax.Array, components: Components) -> jax.Array:
 @_spread.defjvp
 def _spread_jvp(
     primals: tuple[jax.Array, Components], tangents: tuple[jax.Array, Components]
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, jax.Array]:
     # The gather's own transpose is a scatter-add. That of this tangent is `Components.sum`.
     (values, components), (tangent, _) = primals, tangents
     result = _spread(values, components)
     if tangent.dtype == jax.dtypes.float0:
-        return result, np.zeros(result.shape, jax.dtypes.float0)
+        return result, cast(jax.Array, np.zeros(result.shape, jax.dtypes.float0))
     weights = tangent.reshape(components.count, 1, math.prod(values.shape[1:]))
     rows = components.clear_gaps(components._with_ones(weights, "rows"))
     return result, rows.reshape(result.shape)

@@ -57,7 +57,7 @@ def _guarded_jvp(
     return (filled, shared), (row_tangents, list(map(if_any_row, shared_tangents)))
 
 
-_guarded.defjvp(_guarded_jvp, symbolic_zeros=True)
+_guarded.defjvp(_guarded_jvp, symbolic_zeros=True)  # type: ignore[arg-type]
 
 
 def _may_be_differentiated(value: object) -> bool:

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from analysis.program.tracing import PyTree
 from fusion.arguments import canonical_axis, is_traced, static_integers
 from fusion.ragged.array import Ragged
 from fusion.ragged.components import Components
 
+type Extents = ArrayLike | Sequence[Extents]
 
-def partition(x: ArrayLike | Ragged, extents: ArrayLike | Sequence[Any], axis: int = 0) -> Ragged:
+
+def partition(x: ArrayLike | Ragged, extents: Extents, axis: int = 0) -> Ragged:
     """Divides `axis` into components of `extents` rows each, with no copy and no padding.
 
     The last axis of `extents` counts components, and leading axes count outer components. `x` may
@@ -37,7 +39,7 @@ def partition(x: ArrayLike | Ragged, extents: ArrayLike | Sequence[Any], axis: i
     return Ragged(data, outer.divide(given), axis)
 
 
-def combine(r: Ragged) -> Any:
+def combine(r: Ragged) -> PyTree:
     """The inverse of `partition`: an array, or a `Ragged` if that is what was partitioned."""
     if not isinstance(r, Ragged):
         raise TypeError(f"combine needs a Ragged, but got {r!r}.")
@@ -58,7 +60,7 @@ def as_nested(arrays: Sequence[ArrayLike], axis: int = 0) -> Ragged:
     return partition(jnp.concatenate(pieces, axis), [shape[axis] for shape in shapes], axis)
 
 
-def _read_extents(extents: Any) -> np.ndarray | jax.Array:
+def _read_extents(extents: Extents) -> np.ndarray | jax.Array:
     """A traced array, or a NumPy array of Python integers."""
     array: np.ndarray | jax.Array
     if is_traced(extents):
@@ -105,5 +107,5 @@ def _require_fit(extents: np.ndarray, rows: int, outer: Components | None) -> No
             )
 
 
-def _quote(extents: np.ndarray | jax.Array) -> Any:
+def _quote(extents: np.ndarray | jax.Array) -> object:
     return extents.tolist() if isinstance(extents, np.ndarray) else jax.typeof(extents)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -42,13 +41,13 @@ def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array
     return evaluate(decision.ops, known, decision.outputs)
 
 
-def _on_each_shard(decision: Decision[Choice], kernel: Any) -> Any:
+def _on_each_shard(decision: Decision[Choice], kernel: fallback.Function) -> fallback.Function:
     """`kernel` for arrays on an explicit mesh."""
     avals = [value.aval for value in (*decision.inputs, *decision.outputs)]
     if (mesh := targets.explicit_mesh(avals)) is None:
         return kernel
 
-    def local(*shards: jax.Array) -> list[jax.Array]:
+    def local(*shards: jax.Array) -> Sequence[jax.Array]:
         results = kernel(*shards)
         return jax.lax.psum(results, decision.summed_axes) if decision.summed_axes else results
 
@@ -119,10 +118,10 @@ def _target(
 def _lower_region(
     is_cuda: bool,
     ctx: mlir.LoweringRuleContext,
-    *args: Any,
+    *args: mlir.ir.Value,
     call_jaxpr: core.Jaxpr,
     options: Options,
-) -> Any:
+) -> Sequence[mlir.ir.Value]:
     target = _target(ctx, call_jaxpr, options, is_cuda)
     # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole
     # module, equal layers share a kernel even if each is in a loop or a checkpoint of its own.
@@ -143,14 +142,16 @@ def _lower_region(
     ):
         return mlir.lower_fun(plain)(ctx, *args)
 
-    def run(*arrays: Any) -> Sequence[Any]:
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         known = dict(zip(graph.inputs, arrays, strict=True))
         return runs.evaluate_in_runs(ops, known, graph.outputs, runs.grid_of(call_jaxpr))
 
     return fallback.lower("lowering a function", options, ctx, args, run, plain)
 
 
-def _lower_grouped(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+def _lower_grouped(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object
+) -> Sequence[mlir.ir.Value]:
     """A grouped product gets a kernel outside `fuse` too."""
     jaxpr = compat.trace(functools.partial(grouped_dot_p.bind, **params), ctx.avals_in)
     if make_plan(jaxpr, Options(), _target(ctx, jaxpr, Options(), is_cuda=True)).fused:

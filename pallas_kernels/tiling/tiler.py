@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from analysis.dtypes import FP8
 from analysis.ir import pointers
@@ -116,6 +115,6 @@ def running_sums(fusion: GemmFusion) -> int:
     return (fusion.operand_type in FP8) + (fusion.r > 1)
 
 
-def lanes_of(term: Any) -> frozenset[str]:
+def lanes_of(term: object) -> frozenset[str]:
     """The lanes of a block that a tiled term varies with."""
     return frozenset({"i", "j"}) if "accumulator" in term.names else term.names & _BLOCK_LANES

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import zlib
+from types import ModuleType
 from typing import Any
 
 from jax.interpreters import partial_eval
@@ -17,7 +18,7 @@ from analysis.ir.terms import find
 
 
 @functools.cache
-def jax_triton() -> Any:
+def jax_triton() -> ModuleType:
     """The jax-triton module, made to work with every supported Triton and JAX."""
     library: Any = importlib.import_module("jax_triton.triton_lib")
     # Before Triton 3.7 it misses a name, and concludes that there is no NVIDIA back end. Another

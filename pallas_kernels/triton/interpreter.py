@@ -23,25 +23,27 @@ from pallas_kernels.scalar import host
 @dataclasses.dataclass(frozen=True)
 class Pointer:
     buffer: host.Buffer
-    offsets: Any = 0
+    offsets: np.ndarray | int = 0
 
-    def __add__(self, offsets: Any) -> Pointer:
+    def __add__(self, offsets: np.ndarray | int) -> Pointer:
         return Pointer(self.buffer, np.add(self.offsets, offsets, dtype=np.int64))
 
-    def to(self, dtype: Any) -> Pointer:
+    def to(self, dtype: dtypes.DType) -> Pointer:
         self.buffer.flat = self.buffer.flat.view(dtype)
         return self
 
 
-def _load(pointer: Pointer, mask: Any = True, other: Any = 0) -> np.ndarray:
+def _load(
+    pointer: Pointer, mask: np.ndarray | bool = True, other: np.ndarray | float = 0
+) -> np.ndarray:
     return pointer.buffer.read(pointer.offsets, mask)
 
 
-def _store(pointer: Pointer, value: Any, mask: Any = True) -> None:
+def _store(pointer: Pointer, value: np.ndarray, mask: np.ndarray | bool = True) -> None:
     pointer.buffer.write(pointer.offsets, value, mask)
 
 
-def _cast(x: Any, dtype: Any, bitcast: bool = False) -> np.ndarray:
+def _cast(x: np.ndarray, dtype: dtypes.DType, bitcast: bool = False) -> np.ndarray:
     return np.asarray(x).view(dtype) if bitcast else np.asarray(x).astype(dtype)
 
 
@@ -49,7 +51,9 @@ def _dot(a: np.ndarray, b: np.ndarray, total: np.ndarray | None, **options: obje
     return host.product(a, b) if total is None else total + host.product(a, b)
 
 
-def _assembly(code: str, constraints: str, args: Sequence[Any], dtype: Any, **_: Any) -> Any:
+def _assembly(
+    code: str, constraints: str, args: Sequence[np.ndarray], dtype: dtypes.DType, **_: object
+) -> np.ndarray:
     return {"ex2": np.exp2, "tanh": np.tanh, "rcp": np.reciprocal}[code.split(".")[0]](*args)
 
 
@@ -78,7 +82,11 @@ _LANGUAGE = {
 
 
 def run(
-    source: str, name: str, grid: int, out_types: Sequence[jax.ShapeDtypeStruct], *inputs: Any
+    source: str,
+    name: str,
+    grid: int,
+    out_types: Sequence[jax.ShapeDtypeStruct],
+    *inputs: np.ndarray,
 ) -> list[np.ndarray]:
     """The outputs of `grid` blocks of the function `name` in `source`."""
     language = types.SimpleNamespace(**_LANGUAGE)

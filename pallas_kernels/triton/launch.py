@@ -7,7 +7,6 @@ import hashlib
 import importlib.util
 import linecache
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -32,7 +31,7 @@ def available() -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _jitted(source: str, name: str) -> Any:
+def _jitted(source: str, name: str) -> object:
     import triton
     from triton.language.extra import libdevice
 

@@ -18,7 +18,6 @@ import itertools
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +48,7 @@ def _block(pieces: int) -> tuple[int, int]:
     return (4 << 10, 8) if pieces <= 4 else (4 << 10, 4) if pieces <= 16 else (16 << 10, 4)
 
 
-def supports(dtype: Any, ranges: Sequence[tuple[int, int]]) -> bool:
+def supports(dtype: dtypes.DType, ranges: Sequence[tuple[int, int]]) -> bool:
     """Whether the kernel can copy these pieces: it needs a pointer to whole bytes for each."""
     real = any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
     return real and dtypes.bits(dtype) >= 8 and sum(a < b for a, b in ranges) <= _MAX_PIECES
