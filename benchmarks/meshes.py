@@ -1,6 +1,8 @@
-"""Whole steps under four shardings, compiled for 8 H100s without running, with and without `fuse`.
+"""Whole steps under four shardings, with and without `fuse`.
 
-    python -m benchmarks.meshes --topology tests/support/h100.pbtxt
+    python -m benchmarks.meshes --topology tests/support/h100.pbtxt  # Compiles for 8 H100s.
+    python -m benchmarks.meshes --interpret                          # Runs on 8 CPU devices.
+    python -m benchmarks.meshes                                      # Runs on 1 GPU or on 8.
 
 Only the arguments are sharded, on an automatic mesh. The steps themselves are unchanged.
 """
@@ -9,8 +11,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -144,27 +147,47 @@ def compare(
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--topology", required=True, help="XLA's description of one GPU")
-    parser.add_argument("--steps", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--shardings", nargs="+", choices=SHARDINGS, default=list(SHARDINGS))
-    parser.add_argument("--backend", default="mosaic")
-    options = parser.parse_args()
+def _compile_all(cases: Iterable[tuple[str, str]], topology: str, backend: str) -> None:
     jax.devices()  # Loads the CUDA plugin.
-    text = pathlib.Path(options.topology).read_text()
-    devices = topologies.get_topology_desc(
-        "h100", "cuda", target_config=text, topology="1x1x8"
-    ).devices
+    text = pathlib.Path(topology).read_text()
+    gpus = topologies.get_topology_desc("h100", "cuda", target_config=text, topology="1x1x8")
     print("| step | sharding | products in kernels | MiB moved | temp MiB | results' shardings |")
     print("| --- " * 6 + "|")
-    for name in options.steps:
-        for kind in options.shardings:
-            row = compare(name, kind, devices, SIZES[name], options.backend)
-            moved, temp = (f"{b / 2**20:.2f} of {a / 2**20:.2f}" for a, b in (row.moved, row.temp))
-            counts = f"{row.products[1]} of {row.products[0]}"
-            same = "same" if row.same_shardings else "DIFFERENT"
-            print(f"| `{name}` | {kind} | {counts} | {moved} | {temp} | {same} |", flush=True)
+    for name, kind in cases:
+        row = compare(name, kind, gpus.devices, SIZES[name], backend)
+        moved, temp = (f"{b / 2**20:.2f} of {a / 2**20:.2f}" for a, b in (row.moved, row.temp))
+        counts = f"{row.products[1]} of {row.products[0]}"
+        same = "same" if row.same_shardings else "DIFFERENT"
+        print(f"| `{name}` | {kind} | {counts} | {moved} | {temp} | {same} |", flush=True)
+
+
+def _run_all(cases: Iterable[tuple[str, str]], backend: str, interpret: bool) -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    devices = jax.devices("cpu" if interpret else None)
+    if len(devices) not in (1, 8):
+        raise SystemExit(f"The meshes are for 1 device or 8, and there are {len(devices)}.")
+    for name, kind in cases:
+        whole = jax.device_get(arguments(name, (SMALL_SIZES if interpret else SIZES)[name]))
+        args = jax.device_put(whole, shardings(name, whole, kind, devices))
+        found = difference(name, args, backend, interpret)
+        print(f"{name}, {kind}: results differ by at most {found:.2g} of their norm", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--topology", help="XLA's description of a GPU, to compile for 8 of them")
+    parser.add_argument("--interpret", action="store_true", help="run small sizes on a CPU")
+    parser.add_argument("--steps", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--shardings", nargs="+", choices=SHARDINGS, default=list(SHARDINGS))
+    parser.add_argument("--backend", choices=["mosaic", "triton"], default="mosaic")
+    options = parser.parse_args()
+    cases = itertools.product(options.steps, options.shardings)
+    if options.topology:
+        _compile_all(cases, options.topology, options.backend)
+    else:
+        _run_all(cases, options.backend, options.interpret)
 
 
 if __name__ == "__main__":

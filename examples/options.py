@@ -14,13 +14,16 @@ def unfused(fn: Callable) -> Callable:
     return fn
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, has_strict: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     result.add_argument("--backend", choices=["auto", "mosaic", "triton"], default="auto")
     result.add_argument("--interpret", action="store_true", help="run the kernels on a CPU")
-    result.add_argument("--strict", action="store_true", help="fail if a product is left to XLA")
+    if has_strict:
+        result.add_argument(
+            "--strict", action="store_true", help="fail if a product is left to XLA"
+        )
     return result
 
 

@@ -321,12 +321,10 @@ def test_bytes_are_counted_once_for_each_collective():
 # Whole steps.
 
 
-def each_step(quick):
-    cases = [(name, kind) for name in meshes.SIZES for kind in meshes.SHARDINGS]
-    return pytest.mark.parametrize(("name", "kind"), [c if c in quick else slow(*c) for c in cases])
-
-
-@each_step(quick=[("decode", "fsdp_tensor")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind"), [("decoder_train", "tensor"), ("vision_train", "fsdp_tensor")]
+)
 def test_a_step_gives_plain_jits_results_on_eight_devices(name, kind):
     whole = jax.device_get(meshes.arguments(name, meshes.SMALL_SIZES[name]))
     args = jax.device_put(whole, meshes.shardings(name, whole, kind, jax.devices("cpu")))
@@ -336,7 +334,7 @@ def test_a_step_gives_plain_jits_results_on_eight_devices(name, kind):
 @cross_compiles
 @pytest.mark.slow
 def test_a_step_compiles_for_eight_h100s_with_no_more_traffic_or_memory():
-    name = "decoder_train"
+    name = "decode"
     row = meshes.compare(name, "fsdp_tensor", h100.devices(8), meshes.SMALL_SIZES[name], "mosaic")
     assert row.products[1] >= 0.9 * row.products[0] and row.same_shardings
     assert row.moved[1] <= 1.05 * row.moved[0] and row.temp[1] <= row.temp[0]

@@ -1,5 +1,6 @@
 """The example models, fused, against themselves under plain `jax.jit`."""
 
+import contextlib
 import io
 import json
 
@@ -12,6 +13,7 @@ from safetensors.numpy import save_file
 import fusion
 from benchmarks.models import MODELS
 from examples import equinox_mixer, expert_parallel, flax_transformer, llama, moe, tensor_parallel
+from fusion.hook import programs
 from tests.support import fusing
 from tests.support.harness import ON_GPU
 
@@ -58,6 +60,25 @@ def test_fused_loss_follows_the_unfused_run(fuse, example, tolerance, capsys):
     # Far more than the tolerance, so a step whose updates were lost cannot pass.
     assert unfused[-1] < 0.95 * unfused[0]
     np.testing.assert_allclose(fused, unfused, rtol=tolerance)
+
+
+@pytest.mark.parametrize("is_spread", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_keras_fits_under_enable(is_spread, capsys, monkeypatch):
+    keras_fit = pytest.importorskip("examples.keras_fit")
+    distribution, rows = keras_fit.keras.distribution, []
+
+    def listen(name, plans):
+        assert not any(plan.declined for plan in plans)
+        if "train_step" in name:
+            rows.extend(f.product.inputs[0].shape[0] for plan in plans for f in plan.fused)
+
+    monkeypatch.setattr(programs, "LISTENERS", [listen])
+    with distribution.DataParallel().scope() if is_spread else contextlib.nullcontext():
+        keras_fit.main(["--backend=triton", "--epochs=3"] + ["--interpret"] * INTERPRET)
+    _, fused, unfused = np.loadtxt(io.StringIO(capsys.readouterr().out), skiprows=1).T
+    assert len(rows) >= 5 and rows[0] == 32 // (jax.device_count() if is_spread else 1)
+    assert unfused[-1] < 0.95 * unfused[0]
+    np.testing.assert_allclose(fused, unfused, rtol=2**-9)
 
 
 def test_each_token_gets_its_expert_from_whichever_device_holds_it(fuse):
