@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from jaxlib.xla_client import Client
 # Only this function sees both the whole jaxpr and the shardings of the outermost `jit`, and nothing
 # public runs for every `jit`.
 HOOK = "jax._src.interpreters.mlir.lower_jaxpr_to_module"
+_KEYWORDS = {"backend", "donated_args", "lowering_parameters", "num_partitions", "platforms"}
 
 
 class Lowered(Protocol):
@@ -76,6 +78,8 @@ def wrap_lowering(wrapper: Callable[[Request], Lowered]) -> bool:
     try:
         stock = getattr(module := importlib.import_module(path), name)
     except (ImportError, AttributeError):
+        return False
+    if not inspect.signature(stock).parameters.keys() >= _KEYWORDS:
         return False
 
     @functools.wraps(stock)

@@ -7,8 +7,10 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -54,7 +56,7 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _is_large(product: core.JaxprEqn) -> bool:
-    lhs, rhs, result = (atom.aval for atom in (*product.invars[:2], *product.outvars))
+    lhs, rhs, result = (cast(ShapedArray, x.aval) for x in (*product.invars[:2], *product.outvars))
     if not all(isinstance(aval.size, int) for aval in (lhs, rhs, result)):
         return False
     if product.primitive.name != "dot_general":  # XLA multiplies every row by every group.

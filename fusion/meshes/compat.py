@@ -32,7 +32,8 @@ def only_mesh(mesh: jax.sharding.AbstractMesh) -> Iterator[None]:
 @functools.cache
 def cpu_devices(count: int) -> list[jax.Device]:
     """Devices to compile for. JAX's own CPU client has as many as the user set, or is off."""
-    return xla_client.make_cpu_client(num_devices=count).devices()
+    client: Client = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 def without_mesh[T](constant: T) -> T:

@@ -48,7 +48,8 @@ def shard_type(aval: jax.core.ShapedArray, spec: Spec) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(shape, aval.dtype, aval.weak_type)
 
 
-def _meshless(aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
+def _meshless(aval: jax.core.AbstractValue) -> jax.core.ShapedArray:
+    assert isinstance(aval, jax.core.ShapedArray)
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return shard_type(aval, specs.replicated(aval.ndim))
 

@@ -12,6 +12,7 @@ import bisect
 import collections
 import dataclasses
 import functools
+import io
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -89,8 +90,8 @@ def _numbered(body: Body, values: list[Value], *args: jax.Array) -> list[jax.Arr
             evaluate([tree.rebuilt(op, functions) if inner else op], known, ())
         if body.options or op.name == REGION:
             number(op.outputs)
-    results = zip(body.graph.outputs, evaluate((), known, body.graph.outputs), strict=True)
-    return [_copy_p.bind(x) if body.options and v in body.patterns else x for v, x in results]
+    outputs = zip(body.graph.outputs, evaluate((), known, body.graph.outputs), strict=True)
+    return [_copy_p.bind(x) if body.options and v in body.patterns else x for v, x in outputs]
 
 
 def _result_sharding(op: ir.Operation, index: int) -> ir.Attribute | None:
@@ -105,7 +106,7 @@ def _result_sharding(op: ir.Operation, index: int) -> ir.Attribute | None:
 def _sharding(value: ir.Value) -> ir.Attribute | None:
     if isinstance(value, ir.OpResult):
         return _result_sharding(value.owner.operation, value.result_number)
-    argument = ir.BlockArgument(value)
+    argument: ir.BlockArgument = ir.BlockArgument(value)
     owner, index = argument.owner.owner.operation, argument.arg_number
     if "in_shardings" in owner.attributes:
         return sdy.TensorShardingPerValueAttr(owner.attributes["in_shardings"]).shardings[index]
@@ -221,7 +222,8 @@ def _matched(op: ir.Operation, decisions: Collection[Decided]) -> dict[int, Spec
 
 def _fix_decisions(jit: Jit, module: ir.Module, mesh: str, grid: Grid) -> None:
     """Gives the numbered instructions the shardings that XLA gives them."""
-    copy = ir.Module.parse(module.operation.get_asm(binary=True))
+    module.operation.write_bytecode(code := io.BytesIO())
+    copy = ir.Module.parse(code.getvalue())
     for op in [op for op in _operations(copy.operation) if _OPERAND in op.attributes]:
         op.erase()
     ours, theirs = (

@@ -14,7 +14,8 @@ _PLANS: contextvars.ContextVar[list[Plan]] = contextvars.ContextVar("plans")
 @contextlib.contextmanager
 def recording() -> Iterator[list[Plan]]:
     """Gives a list of the plans that `note` is told of, until another recording begins inside."""
-    token = _PLANS.set(plans := [])
+    plans: list[Plan] = []
+    token = _PLANS.set(plans)
     try:
         yield plans
     finally:

@@ -138,9 +138,10 @@ def test_a_bad_back_end_changes_nothing():
     assert launches(jax.jit(layer), X, W) == 0
 
 
-def test_a_jax_without_the_hook_warns(monkeypatch):
-    monkeypatch.setattr(compat, "HOOK", "jax.interpreters.mlir.no_such_function")
-    with pytest.warns(fusion.KernelBuildWarning, match="no_such_function"):
+@pytest.mark.parametrize("hook", ["jax.interpreters.mlir.moved", "jax.interpreters.mlir.lower_fun"])
+def test_a_jax_whose_hook_is_gone_or_has_changed_warns(hook, monkeypatch):
+    monkeypatch.setattr(compat, "HOOK", hook)
+    with pytest.warns(fusion.KernelBuildWarning, match=hook):
         programs.install.__wrapped__()
 
 
