@@ -98,7 +98,10 @@ class Numerics:
         @functools.cache
         def build(x: Node) -> Node:
             if isinstance(x, Apply) and _is_stored(x):
-                return build(x.args[0])  # It has its memory type, so it is rounded.
+                # One instruction rounds as f32 does. More could give the value other bits.
+                (inner,) = x.args
+                is_single = not any(isinstance(term, Apply) for term in inner.children)
+                return build(inner) if is_single else self.in_memory(x)
             if not isinstance(x, Apply) or not (is_paired(x) or is_row(x)):
                 return self.in_memory(x)
             free = tuple(not _is_stored(arg) for arg in x.args)
