@@ -200,8 +200,12 @@ def _neighbours(start: Sequence[Op], downstream: bool) -> list[Op]:
             near = [user for value in op.outputs for user in value.users]
         else:
             near = [value.op for value in op.inputs if value.op]
-        found += [x for x in dict.fromkeys(near) if is_loop_work(x) and x not in found]
-        if len(found) > len(start) + 2 * _MOST_OPERANDS:
+        # An operation with very many operands is next to as many kernels, and fuses with none.
+        narrow = (
+            x for x in dict.fromkeys(near[:_MOST_OPERANDS]) if len(x.inputs) <= _MOST_OPERANDS
+        )
+        found += [x for x in narrow if is_loop_work(x) and x not in found]
+        if len(found) > len(start) + _MOST_OPERANDS:
             break
     return found[len(start) :]
 
