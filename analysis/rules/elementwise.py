@@ -157,10 +157,17 @@ def _shift(kind: str) -> Callable[..., Node]:
     return build
 
 
+def _reduced_exponent_bits(dtype: DType) -> int:
+    """XLA reduces the precision of a type narrower than f16 as an f16."""
+    return 8 if dtype in (F32, BF16) else 5
+
+
 def has_format(dtype: DType, exponent_bits: int, mantissa_bits: int) -> bool:
     """Whether `reduce_precision` to this format leaves every value of `dtype` as it is."""
     info = jnp.finfo(dtype)
-    return exponent_bits >= info.nexp and mantissa_bits >= info.nmant
+    if (exponent_bits, mantissa_bits) == (info.nexp, info.nmant):
+        return True
+    return exponent_bits >= _reduced_exponent_bits(dtype) and mantissa_bits >= info.nmant
 
 
 def reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, dtype: DType) -> Node:
@@ -169,7 +176,7 @@ def reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int, dtype: DTy
     XLA works on the bits of `dtype`, or of f16 for a narrower type. So subnormal numbers lose the
     same places as the least normal ones, and become zero only if the exponent is narrowed.
     """
-    own_exponent_bits = 8 if dtype in (F32, BF16) else 5
+    own_exponent_bits = _reduced_exponent_bits(dtype)
     pattern = bitcast(x, U32)
     sign = pattern & 0x80000000
     if mantissa_bits < jnp.finfo(dtype).nmant:

@@ -86,7 +86,7 @@ def test_reduce_precision(dtype):
         pytest.skip("XLA keeps this operation")
     info, (x, *_) = jnp.finfo(dtype), patterns(dtype)
     kept = [(info.nexp, info.nmant), (8, 23)]
-    formats = [*kept, (8, 1), (5, 0), (5, 9), (4, 3), (info.nexp, 2), (2, 7)]
+    formats = [*kept, (8, 1), (5, 0), (5, 9), (4, 3), (info.nexp, 2), (info.nexp, 10), (2, 7)]
     functions = [lambda x, f=f: lax.reduce_precision(x, *f) for f in formats]
     results = in_a_kernel(functions, [x])
     expected = harness.on_cpu(lambda x: [fn(x) for fn in functions], x)
