@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 
+import jax.numpy as jnp
 from jax import lax
 
 from analysis import compat, dtypes
@@ -66,7 +67,9 @@ def _find_obstacle(op: Op) -> Refusal | None:
     if op.name == "bitcast_convert_type" and op.inputs[0].shape != op.output.shape:
         return Refusal("it changes the width of elements", "unpack with shifts and masks")
     if op.name == "reduce_precision" and op.output.dtype in compat.REDUCED_AS_F16:
-        return Refusal(f"this release of XLA has a meaning of its own for it on {op.output}")
+        info = jnp.finfo(op.output.dtype)
+        if (op.params["exponent_bits"], op.params["mantissa_bits"]) == (info.nexp, info.nmant):
+            return Refusal(f"this release of XLA has a meaning of its own for it on {op.output}")
     if op.name in reductions.KINDS and op.inputs[0].dtype not in reductions.TYPES:
         return Refusal(f"kernels do not reduce {op.inputs[0].dtype} values")
     mesh = op.output.aval.sharding.mesh

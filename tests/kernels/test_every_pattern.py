@@ -82,11 +82,10 @@ def assert_same_bits(got, want):
 
 @pytest.mark.parametrize("dtype", [BF16, F16, E5M2, E4M3, F4], ids=str)
 def test_reduce_precision(dtype):
-    if dtype in compat.REDUCED_AS_F16:
-        pytest.skip("XLA keeps this operation")
     info, (x, *_) = jnp.finfo(dtype), patterns(dtype)
-    kept = [(info.nexp, info.nmant), (8, 23)]
-    formats = [*kept, (8, 1), (5, 0), (5, 9), (4, 3), (info.nexp, 2), (info.nexp, 10), (2, 7)]
+    own = [(info.nexp, info.nmant)] * (dtype not in compat.REDUCED_AS_F16)
+    kept = [*own, (8, 23)]
+    formats = [*kept, (8, 1), (5, 0), (5, 9), (4, 4), (info.nexp, 2), (info.nexp, 10), (2, 7)]
     functions = [lambda x, f=f: lax.reduce_precision(x, *f) for f in formats]
     results = in_a_kernel(functions, [x])
     expected = harness.on_cpu(lambda x: [fn(x) for fn in functions], x)
