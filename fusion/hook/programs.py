@@ -138,10 +138,12 @@ def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list
 
 
 def _lower_regions(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
-    if request.devices > 1 and jax.config.jax_use_shardy_partitioner:
-        asked = (e.params["options"] for e in _equations(jaxpr) if e.primitive.name == REGION)
-        if not all(_has_no_kernels(request, options) for options in asked):
-            return _lower_on_shards(request, jaxpr)
+    asked = [e.params["options"] for e in _equations(jaxpr) if e.primitive.name == REGION]
+    if not asked:
+        return request.lower(jaxpr), []
+    is_propagated = request.devices > 1 and jax.config.jax_use_shardy_partitioner
+    if is_propagated and not all(_has_no_kernels(request, options) for options in asked):
+        return _lower_on_shards(request, jaxpr)
     return _lower_recorded(request, jaxpr)
 
 

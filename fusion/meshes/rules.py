@@ -60,7 +60,7 @@ def spec_of[N](names: Sequence[N | None], over: Mapping[N, Digits]) -> Spec:
     return tuple(() if name is None else over.get(name, ()) for name in names)
 
 
-def _by_names(
+def by_names(
     op: Op, wanted: Sequence[Spec], operands: Sequence[Names], result: Names, **changes: object
 ) -> Local | None:
     """The operands follow the results, which all have the axes `result`, as they do under XLA."""
@@ -72,7 +72,7 @@ def _by_names(
     return Local([spec_of(names, over) for names in operands], wanted, binding(op, **changes))
 
 
-def _in_place(local: Local | None, held: Held) -> Local | None:
+def in_place(local: Local | None, held: Held) -> Local | None:
     """`local`, unless an operand would have to move. XLA may know a cheaper way then."""
     pairs = zip(held, local.operands, strict=True) if local else ()
     return local if all(old is None or specs.contains(old, new) for old, new in pairs) else None
@@ -96,7 +96,7 @@ def _aligned(
     """For operands that are scalars, or have the axes of the result. Only `whole` axes differ."""
     names = _all_but(len(wanted[0]), *whole)
     operands = [names if value.shape else () for value in op.inputs]
-    return _in_place(_by_names(op, wanted, operands, names, **changes), held)
+    return in_place(by_names(op, wanted, operands, names, **changes), held)
 
 
 def _elementwise(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
@@ -113,7 +113,7 @@ def _elementwise(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
         [axis if size == shape[axis] else None for axis, size in enumerate(value.aval.shape)]
         for value in op.inputs
     ]
-    return _by_names(op, wanted, operands, range(len(shape)))
+    return by_names(op, wanted, operands, range(len(shape)))
 
 
 def _broadcast(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
@@ -122,7 +122,7 @@ def _broadcast(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
         zip(op.params["broadcast_dimensions"], _shape(op), strict=True),
     )
     names = [axis if size == shape[axis] else None for axis, size in placed]
-    return _by_names(op, wanted, [names], range(len(shape)), shape=_result_shard(op, wanted))
+    return by_names(op, wanted, [names], range(len(shape)), shape=_result_shard(op, wanted))
 
 
 def _iota(op: Op, held: Held, wanted: Sequence[Spec]) -> Local:
@@ -138,12 +138,12 @@ def _iota(op: Op, held: Held, wanted: Sequence[Spec]) -> Local:
 
 
 def _transpose(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
-    return _by_names(op, wanted, [range(len(_shape(op)))], op.params["permutation"])
+    return by_names(op, wanted, [range(len(_shape(op)))], op.params["permutation"])
 
 
 def _squeeze(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
     names = _all_but(len(_shape(op)), *op.params["dimensions"])
-    return _by_names(op, wanted, [names], [name for name in names if name is not None])
+    return by_names(op, wanted, [names], [name for name in names if name is not None])
 
 
 def _reshape(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
@@ -164,7 +164,7 @@ def _reshape(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
             taken += (cuts.pop(place),)
         operand.append(taken)
     apply = binding(op, new_sizes=_result_shard(op, wanted))
-    return None if cuts else _in_place(Local([tuple(operand)], wanted, apply), held)
+    return None if cuts else in_place(Local([tuple(operand)], wanted, apply), held)
 
 
 def _resized(op: Op) -> list[int]:
@@ -203,7 +203,7 @@ def _along(param: str) -> Rule:
 def _stack(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
     names = _all_but(len(wanted[0]), op.params["axis"])
     each = [name for name in names if name is not None]
-    return _in_place(_by_names(op, wanted, [each] * len(held), names), held)
+    return in_place(by_names(op, wanted, [each] * len(held), names), held)
 
 
 def _reduction(kind: str | None) -> Rule:
@@ -223,65 +223,9 @@ def _reduction(kind: str | None) -> Rule:
     return rule
 
 
-def _indexed_names(
-    op: Op,
-    window: Sequence[int],
-    windowed: tuple[int, ...],
-    dropped: Sequence[int],
-    batches: tuple[Sequence[int], Sequence[int]],
-) -> tuple[Names, Names, Names]:
-    """The axes of the array, the indices and the windows of a gather or a scatter.
-
-    Args:
-        window: the axes of the windows' array, whose shape is `windowed`, that lie within a window.
-        dropped: the array's axes that a window lacks.
-        batches: the batch axes of the array, and those of the indices.
-    """
-    shape = _shape(op)
-    indices: list[Hashable] = [("index", axis) for axis in range(len(_shape(op, 1)) - 1)]
-    array: list[Hashable | None] = [None] * len(shape)
-    for axis, other in zip(*batches, strict=True):
-        array[axis] = indices[other]
-    kept = (axis for axis in range(len(shape)) if axis not in (*dropped, *batches[0]))
-    within = dict(zip(window, kept, strict=True))
-    numbers = op.params["dimension_numbers"]
-    indexed = (
-        numbers.start_index_map if op.name == "gather" else numbers.scatter_dims_to_operand_dims
-    )
-    for place, axis in within.items():
-        if windowed[place] == shape[axis] and axis not in indexed:
-            array[axis] = axis
-    batch = iter(indices)
-    windows = [array[within[i]] if i in within else next(batch) for i in range(len(windowed))]
-    return array, [*indices, None], windows
-
-
-def _gather(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
-    numbers = op.params["dimension_numbers"]
-    batches = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    array, indices, result = _indexed_names(
-        op, numbers.offset_dims, op.output.aval.shape, numbers.collapsed_slice_dims, batches
-    )
-    over = {
-        name: digits for name, digits in zip(result, wanted[0], strict=True) if name is not None
-    }
-    shard = specs.shard_shape(_shape(op), spec_of(array, over))
-    sizes = tuple(map(min, op.params["slice_sizes"], shard))
-    return _in_place(_by_names(op, wanted, [array, indices], result, slice_sizes=sizes), held)
-
-
-def _scatter(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
-    numbers = op.params["dimension_numbers"]
-    batches = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
-    names = _indexed_names(
-        op, numbers.update_window_dims, _shape(op, 2), numbers.inserted_window_dims, batches
-    )
-    return _in_place(_by_names(op, wanted, names, names[0]), held)
-
-
 def _offsets(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
     names = _all_but(len(wanted[0]), len(wanted[0]) - 1)
-    return _by_names(op, wanted, [names, names[:-1]][: len(held)], names)
+    return by_names(op, wanted, [names, names[:-1]][: len(held)], names)
 
 
 RULES: dict[str, Rule] = {
@@ -290,13 +234,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"), _reduction(None)
     ),
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-max", "scatter-min"), _scatter),
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _update_slice,
     "extent_offsets": _offsets,
-    "gather": _gather,
     "iota": _iota,
     "pad": _pad,
     "reduce_max": _reduction("max"),

@@ -16,12 +16,14 @@ from analysis.program.walk import with_bodies
 from analysis.reasons import Refusal
 from analysis.rules.products import NAMES
 from fusion import compat
-from fusion.meshes import crossing, products, rules, specs, tree
+from fusion.meshes import crossing, indexing, products, rules, specs, tree
 from fusion.meshes.compat import without_mesh
 from fusion.meshes.crossing import Partial
 from fusion.meshes.propagation import Shardings
 from fusion.meshes.specs import Digits, Spec
 from fusion.meshes.tree import Body
+
+_RULES = rules.RULES | indexing.RULES
 
 type Form = Spec | None
 """How a device's program holds an array: as a shard, or with None whole, for XLA alone to touch."""
@@ -142,9 +144,9 @@ class _Writer:
         held = list(map(self._own, op.inputs))
         if op.name in NAMES:
             return self._product(op, held, sharded[0] if is_even else None)
-        if op.name not in rules.RULES or op.effects or not is_even:
+        if op.name not in _RULES or op.effects or not is_even:
             return None
-        return rules.RULES[op.name](op, held, sharded)
+        return _RULES[op.name](op, held, sharded)
 
     def _product(self, op: Op, held: rules.Held, wanted: Form) -> rules.Local:
         if self._policy.always:

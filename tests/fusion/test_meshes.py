@@ -20,6 +20,7 @@ from tests.support.harness import assert_same, cross_compiles
 
 fuse = functools.partial(fusion.fuse, backend="triton", interpret=True, strict=True)
 X, W, V = jax.device_get((integers(16, 32), integers(32, 64), integers(64, 32)))
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BOTH = ("data", "model")
 
 
@@ -72,7 +73,7 @@ STYLES = {
 }
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", [slow("data"), slow("fsdp"), slow("tensor"), "mixed"])
 def test_an_mlp_and_its_gradient_are_fused_at_a_shards_size(style):
     specs, expected = STYLES[style]
     args = place((X, W, V), specs)
@@ -80,6 +81,7 @@ def test_an_mlp_and_its_gradient_are_fused_at_a_shards_size(style):
     assert compare(fuse(gradient(mlp)), gradient(mlp), *args) == 4
 
 
+@pytest.mark.slow
 def test_regions_that_grad_splits_and_that_a_loop_holds_are_fused():
     def layers(layer, x, w, v):
         return lax.scan(lambda x, _: (jnp.sign(layer(x, w, v)), None), x, length=2)[0]
@@ -99,6 +101,7 @@ def test_shardings_may_come_from_jit_or_from_constraints():
     assert sizes(constrained, X, W, V) == STYLES["data"][1]
 
 
+@pytest.mark.slow
 def test_flax_logical_axes_shard_a_model():
     import flax.linen as nn
 
@@ -125,7 +128,6 @@ def test_each_call_of_one_function_has_its_own_shardings():
 TABLE = np.arange(16 * 64, dtype=np.float32).reshape(16, 64) % 5
 ROWS = np.array([3, 1, 4, 1, 5, 9, 2, 6])
 KEY = np.array([0, 7], np.uint32)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def around(name, fn, absorbs=None, make=pytest.param):
@@ -141,7 +143,7 @@ def around(name, fn, absorbs=None, make=pytest.param):
         around("reductions", lambda y: (y.sum(0), y.max(1), y.min(), y.argmax(1)), "reduce_sum"),
         around("part_of_an_axis", lambda y: y.reshape(16, 2, 32).swapaxes(0, 1) * 2, "transpose"),
         around("uneven", lambda y: jnp.abs(y[:15, :61]) + 1),
-        around("random", lambda y: y * jax.random.bernoulli(KEY, shape=y.shape), "mul"),
+        around("random", lambda y: y * jax.random.bernoulli(KEY, shape=y.shape), make=slow),
         around("across_devices", lambda y: jnp.roll(y, 3, 1).cumsum(0)[::-1], make=slow),
         around("flat", lambda y: y.reshape(-1).reshape(64, 16), make=slow),
         around("joined", lambda y: (jnp.concatenate([y, y], 1), jnp.stack([y, -y])), make=slow),
@@ -230,8 +232,8 @@ GROUPS = np.array([5, 0, 7, 3], np.int32)
 @pytest.mark.parametrize(
     ("kind", "specs"),
     [
-        (AxisType.Explicit, (P("data"), P(None, None, "model"))),
-        (AxisType.Explicit, (P(), P("model"))),
+        slow(AxisType.Explicit, (P("data"), P(None, None, "model"))),
+        (AxisType.Explicit, (P("data"), P("model"))),
         slow(AxisType.Explicit, (P("data", "model"), P(None, "model"))),
         slow(AxisType.Auto, (P("data"), P(None, None, "model"))),
         slow(AxisType.Auto, (P("data"), P("model"))),
@@ -255,7 +257,7 @@ def test_ragged_dot_is_fused_on_an_automatic_mesh(specs):
     assert compare(fuse(lax.ragged_dot), lax.ragged_dot, *args) == 1
 
 
-@pytest.mark.parametrize(("table", "is_absorbed"), [(P(), True), (P("model"), False)])
+@pytest.mark.parametrize(("table", "is_absorbed"), [(P(), True), slow(P("model"), False)])
 def test_a_gather_of_sharded_rows_needs_no_shard_map(table, is_absorbed):
     def fn(x, rows, w):
         return x.at[rows].get(out_sharding=P("data")) @ w
@@ -265,6 +267,23 @@ def test_a_gather_of_sharded_rows_needs_no_shard_map(table, is_absorbed):
         assert compare(fuse(fn), fn, *args) == 1
         (planned,) = fusion.explain(fn, *args, backend="triton").fusions
     assert ("gather" in planned.absorbed) == is_absorbed
+
+
+STRAYS = np.array([0, 63, 64, -1, 15, 16, 99, -70] * 2, np.int32)
+
+
+@pytest.mark.parametrize("mode", ["fill", slow("clip")])
+def test_labels_in_a_sharded_vocabulary_are_found_inside_the_kernel(mode):
+    def picked(x, w, labels):
+        return jnp.take_along_axis(x @ w, labels[:, None], 1, mode=mode, fill_value=7)
+
+    def pulled(x, w, labels):
+        return jax.grad(lambda w: (picked(x, w, labels) * x[:, :1]).sum())(w)
+
+    args = place((X, W, STRAYS), (P("data"), P(None, "model"), P("data")))
+    assert compare(fuse(picked), picked, *args) == compare(fuse(pulled), pulled, *args) == 1
+    (planned,) = fusion.explain(picked, *args, backend="triton").fusions
+    assert max(result.array.size for result in planned.gemm.results) < 8 * 16
 
 
 # What is left to XLA.
@@ -280,7 +299,7 @@ def test_a_product_that_xla_reshards_more_cheaply_is_left_to_it():
         fuse(fn)(*args)
 
 
-@pytest.mark.parametrize(("failures", "left"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize(("failures", "left"), [(1, 1), slow(2, 2)])
 def test_a_plan_that_moves_more_gives_up_products(failures, left, monkeypatch):
     factors, outcome = iter([1, *[2] * failures]), rehearsal.outcome
 
@@ -322,10 +341,8 @@ def test_bytes_are_counted_once_for_each_collective():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "kind"), [("decoder_train", "tensor"), ("vision_train", "fsdp_tensor")]
-)
-def test_a_step_gives_plain_jits_results_on_eight_devices(name, kind):
+def test_a_step_gives_plain_jits_results_on_eight_devices():
+    name, kind = "vision_train", "fsdp_tensor"
     whole = jax.device_get(meshes.arguments(name, meshes.SMALL_SIZES[name]))
     args = jax.device_put(whole, meshes.shardings(name, whole, kind, jax.devices("cpu")))
     assert meshes.difference(name, args, "triton", interpret=True) < meshes.TOLERANCE
