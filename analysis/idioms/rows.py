@@ -96,8 +96,8 @@ def _rescaled_exp_sum(
 
     The factor is the largest term, in the terms' type, so it is zero or not finite when that is.
     """
-    shift = jnp.squeeze(shift, axes)
-    total = exp_sum_p.bind(x, axes=axes) * jnp.exp(jnp.max(x, axes) - shift).astype(F32)
+    top, shift = jnp.max(x, axes), jnp.squeeze(shift, axes)
+    total = exp_sum_p.bind(x, axes=axes) * jnp.exp(top - shift).astype(F32)
     if not is_bound:  # The least term is NaN if both it and the shift are minus infinity.
         total = jnp.where(jnp.isnan(jnp.min(x, axes) - shift), jnp.full_like(total, np.nan), total)
     return total.astype(dtype)

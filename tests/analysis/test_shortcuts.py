@@ -107,6 +107,17 @@ KINDS = [
         "window": Law(
             SELECTED, lambda a, b, i: lax.dynamic_slice(a @ b, i, (2, 3)), f"{AB} s32[2]"
         ),
+        "of_unflattened_rows": Law(
+            SELECTED,
+            lambda a, b, c: (a @ b + c).reshape(2, 3, 2, 2)[:, 1:],
+            "f32[6,3]! f32[3,4]! f32[4]!",
+        ),
+        "window_of_a_head": Law(
+            SELECTED,
+            lambda a, b, i: lax.dynamic_index_in_dim((a @ b).reshape(4, 3, 2), i, 1),
+            "f32[4,3]! f32[3,6]! s32[]",
+        ),
+        "across_rows": Law("", lambda a, b: (a @ b).reshape(3, 8)[:, :2], "f32[4,3]! f32[3,6]!"),
         "of_two_products": Law(SELECTED, lambda a, b: (a @ b * (a @ -b))[1:3], AB),
         "of_a_chain": Law(SELECTED, lambda a, b: (a @ b @ a)[0], "f32[4,3]~ f32[3,4]~"),
         "also_returned": Law("", lambda a, b: (y := a @ b, y[0]), AB),

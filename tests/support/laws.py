@@ -34,7 +34,7 @@ def _array(draw, word):
     # With few distinct numbers in an array, ties and rows of one number are common.
     numbers = draw(st.lists(st.sampled_from(_numbers(dtype, small)), min_size=1, max_size=4))
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
-    array = rng.choice(np.array(numbers).astype(dtype), shape)
+    array = np.asarray(rng.choice(np.array(numbers).astype(dtype), shape))
     if len(shape) > 1 and draw(st.booleans()):
         array[0] = numbers[0]
     return array

@@ -102,6 +102,39 @@ def _at_points(places: Mapping[int, jax.Array], points: Labels) -> Pick:
     return pick
 
 
+def _reshaped_window(op: Op) -> _Selection | None:
+    """A window of the axes into which a reshape cuts one axis is a gather along that one."""
+    whole, reshape = op.inputs[0], made_by(op.inputs[0], "reshape")
+    if reshape is None or reshape.params["dimensions"] or whole.returned or len(whole.users) > 1:
+        return None
+    source, window = reshape.inputs[0], _window(op)
+    # The row-major numbering of the elements shows which new axes an old one became.
+    strides = [math.prod(whole.shape[d + 1 :]) for d in range(len(whole.shape))]
+    for axis, size in enumerate(source.shape):
+        stride = math.prod(source.shape[axis + 1 :])
+        parts = [d for d, s in enumerate(strides) if stride <= s < stride * size]
+        shape = [whole.shape[d] for d in parts]
+        is_cut = parts and strides[parts[-1]] == stride and math.prod(shape) == size
+        if is_cut and window.window and set(parts).issuperset(window.window):
+            break
+    else:
+        return None
+    labels = tuple("point" if d == axis else d for d in range(len(source.shape)))
+
+    def run(select: Callable[[Pick], Labelled], *starts: jax.Array) -> jax.Array:
+        places = Labelled.of(lax.iota(jnp.int32, size).reshape(shape), parts)
+        kept = window.run(lambda pick: pick(places), *starts).reshape(-1)
+        found = select(_at_points({axis: kept}, ("point",))).arranged(labels)
+        return found.reshape(op.output.shape)
+
+    count = math.prod(op.output.shape[d] for d in parts)
+    return _Selection(source, reshape, window.args, labels, run, {}, [axis], count)
+
+
+def _slice(op: Op) -> _Selection:
+    return _reshaped_window(op) or _window(op)
+
+
 def _gather(op: Op) -> _Selection | None:
     if (picks := Picks.of(op)) is None or op.output.dtype not in dtypes.NAMES:
         return None
@@ -231,7 +264,7 @@ def _only_for(selection: _Selection) -> tuple[list[Op], dict[Value, _Narrowed]]:
 
 def selected_product(op: Op) -> Replacement:
     kinds = {"gather": _gather, "reduce_sum": _masked_sum}
-    if not op.output.size or (selection := kinds.get(op.name, _window)(op)) is None:
+    if not op.output.size or (selection := kinds.get(op.name, _slice)(op)) is None:
         return None
     between, narrowed = _only_for(selection)
     costs = [product.costs(selection) for product in narrowed.values()]
