@@ -64,7 +64,7 @@ class Layer:
 class Program:
     """`mode` is "forward", "gradient", or "update" for a step of SGD with momentum."""
 
-    dtype: type
+    dtype: jax.typing.DTypeLike
     sizes: Mapping[str, int]
     start: str
     before: str

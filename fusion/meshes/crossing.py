@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 from jax import lax
@@ -77,7 +78,7 @@ def _lower_mapped(
     out_spec: jax.P,
     types: Sequence[jax.core.ShapedArray],
 ) -> Sequence[ir.Value]:
-    given = [_meshless(aval) for aval in ctx.avals_in]
+    given = [_meshless(cast(jax.core.ShapedArray, aval)) for aval in ctx.avals_in]
 
     # Empty arrays are made anew on each side: XLA replaces them with constants before Shardy
     # runs, which then crashes on what is left of the boundary.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from analysis.program.graph import Graph, Inliner, Op, Value, release
 from analysis.rules import products, support
 from fusion import compat
 
-type _State = tuple[jax.Array | np.int32, list[jax.Array]]  # The layer's number, and the carry.
+type _State = tuple[jax.Array, list[jax.Array]]  # The layer's number, and the carry.
 
 
 def _reaches_product(value: Value) -> bool:
@@ -50,7 +51,7 @@ def _indexed_scan(op: Op, in_place: list[bool], *args: jax.Array) -> list[jax.Ar
         return (layer - 1 if reverse else layer + 1, results[: len(carry)]), results[len(carry) :]
 
     # As a counter and not a scanned array, XLA knows the number for an induction variable.
-    first = np.int32(length - 1 if reverse else 0)
+    first = cast(jax.Array, np.int32(length - 1 if reverse else 0))
     sliced = [None if whole else stack for stack, whole in zip(stacks, in_place, strict=True)]
     (_, final), stacked = lax.scan(
         body, (first, initial), sliced, length, reverse, op.params["unroll"]

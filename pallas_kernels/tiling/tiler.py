@@ -115,6 +115,6 @@ def running_sums(fusion: GemmFusion) -> int:
     return (fusion.operand_type in FP8) + (fusion.r > 1)
 
 
-def lanes_of(term: object) -> frozenset[str]:
+def lanes_of(term: Term) -> frozenset[str]:
     """The lanes of a block that a tiled term varies with."""
     return frozenset({"i", "j"}) if "accumulator" in term.names else term.names & _BLOCK_LANES
