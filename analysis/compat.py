@@ -88,7 +88,10 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 
 def trace(fn: Callable[..., object], avals: Sequence[object]) -> Jaxpr:
     """The jaxpr of `fn` on abstract values, in the primitives that JAX finally lowers."""
-    jaxpr = jax.make_jaxpr(fn)(*avals)
+    # The body of a `shard_map` is also read outside it, where nothing has bound its axes' names.
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    jaxpr = jax.make_jaxpr(fn, axis_env=axes or None)(*avals)
     if jaxpr.is_high:
         # `Traced.lojax` is the only way to expand high-level primitives, and is undocumented.
         return jax.jit(jaxpr_as_fun(jaxpr)).trace(*avals).lojax.jaxpr

@@ -1,6 +1,7 @@
 """No product is missing from `explain`, from `analyze` or from `strict=True`, whatever holds it."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas
@@ -97,3 +98,19 @@ def test_a_product_where_no_kernel_can_go_is_named(fn, why):
             assert "test_walk.py" in reason.source
         with pytest.raises(fusion.NotFusedError, match=why):
             fuse(program)(X, W)
+
+
+def test_a_scan_in_a_shard_map_is_read_outside_it():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+    def layers(x, stack):
+        def step(x, w):
+            return jax.nn.softmax(x @ w) + lax.axis_index("rows"), None
+
+        return lax.scan(step, x, stack)[0]
+
+    args = X, jnp.stack([W, W])
+    (kernel,) = fusion.explain(layers, *args, backend="triton").fusions
+    assert "dynamic_slice" in kernel.absorbed
+    assert len(analysis.analyze(layers, *args).fusions) == 1
