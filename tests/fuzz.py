@@ -85,8 +85,9 @@ def _subject(seed: int, options: argparse.Namespace) -> Program:
     return program(seed, family, exact=options.exact, aligned=options.aligned)
 
 
-def _backends(seed: int, choice: str) -> Sequence[str]:
-    any_one = [KERNEL_BACKENDS[seed % len(KERNEL_BACKENDS)]]
+def _backends(seed: int, options: argparse.Namespace) -> Sequence[str]:
+    choice, family = options.backend, FAMILIES[options.family or family_of(seed)]
+    any_one = [family.backend or KERNEL_BACKENDS[seed % len(KERNEL_BACKENDS)]]
     return {"any": any_one, "all": KERNEL_BACKENDS, "both": KERNEL_BACKENDS[:2]}.get(
         choice, [choice]
     )
@@ -105,7 +106,7 @@ def _verdict(error: Exception, subject: Program | None) -> str:
 
 def _try_seed(seed: int, options: argparse.Namespace) -> Iterator[Started | Outcome | Finished]:
     subject, expected = None, None
-    for backend in _backends(seed, options.backend):
+    for backend in _backends(seed, options):
         outcome = Outcome(seed, backend, "")
         try:
             if expected is None:
@@ -221,6 +222,8 @@ def _tally(name: str, results: Sequence[Outcome]) -> str:
             f"({sum(not reach.declined for reach in reached)} with every product, "
             f"{sum(reach.kernels for reach in reached)} kernels)"
         )
+    if rewritten := sum(bool(outcome.reach.rewritten) for outcome in results):
+        line += f", {rewritten} were rewritten"
     return f"{line}, {sum(bool(outcome.failure) for outcome in results)} failed"
 
 

@@ -74,10 +74,11 @@ def test_kernels_keep_the_contract(backend, aligned, count, least):
 def test_each_family_keeps_the_contract(family, seeds):
     kernels = 0
     for seed in seeds:
-        subject, backend = program(seed, family), fuzz.KERNEL_BACKENDS[seed % 3]
+        subject = program(seed, family)
+        backend = FAMILIES[family].backend or fuzz.KERNEL_BACKENDS[seed % 3]
         result, reach = trial.run(subject, backend, seed)
         verify(subject, result, tf32=trial.on_gpu())
-        kernels += reach.kernels
+        kernels += reach.kernels + reach.rewritten
     assert kernels
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Mapping
 
-from tests.random_programs import chains, sharing, specials, structures, transformations
+from tests.random_programs import chains, sharing, shortcuts, specials, structures, transformations
 from tests.random_programs.builder import Builder, Value
 from tests.random_programs.choices import Choose
 from tests.random_programs.subject import Program
@@ -18,12 +18,14 @@ class Family:
       share: its weight among the families.
       transformed: the percentage of its programs that go through JAX's transformations.
       may_be_exact: whether its structures can keep to small integers.
+      backend: the only one that does what the family is aimed at.
     """
 
     structures: Mapping[Callable[[Builder], list[Value]], int]
     share: int
     transformed: int
     may_be_exact: bool = False
+    backend: str | None = None
 
 
 FAMILIES = {
@@ -31,6 +33,7 @@ FAMILIES = {
     "transformed": Family(structures.STRUCTURES, share=3, transformed=100, may_be_exact=True),
     "sharing": Family(sharing.STRUCTURES, share=4, transformed=35),
     "specials": Family(specials.STRUCTURES, share=4, transformed=35),
+    "shortcuts": Family(shortcuts.STRUCTURES, share=2, transformed=35, backend="auto"),
     "chains": Family(chains.STRUCTURES, share=6, transformed=55),
 }
 

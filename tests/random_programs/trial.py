@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import random
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
 
 import fusion
+from analysis.idioms.shortcuts import lookups, selections, thin
 from fusion.plan import chooser
 from tests.random_programs.subject import AXIS, Program, unchanged
 from tests.random_programs.widened import widened
@@ -20,10 +22,11 @@ CONTROLS = ("xla", "widened")
 
 @dataclasses.dataclass(frozen=True)
 class Reach:
-    """How many kernels a back end planned for a program, and how many products it left."""
+    """How many kernels a back end planned, and how many products it left or rewrote."""
 
     kernels: int = 0
     declined: int = 0
+    rewritten: int = 0
 
 
 def on_gpu() -> bool:
@@ -67,6 +70,18 @@ def may_drop_casts(program: Program, seed: int) -> bool:
 
 
 @contextlib.contextmanager
+def _choosing(backend: str, seed: int):
+    """Lets the seed make the planner's choices, and the shortcuts fire at any size."""
+    with (
+        chooser.choose_with((parts_picker if backend == "auto" else tiling_picker)(seed)),
+        mock.patch.object(selections, "LEAST_GAIN", 0),
+        mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
+        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _placed(program: Program):
     """The arguments, on the program's mesh. With one device, the mesh has one."""
     if program.placement is None:
@@ -94,8 +109,7 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
 
     if backend == "widened":
         return call(widened(program.fn), program.args), Reach()
-    picker = parts_picker if backend == "auto" else tiling_picker
-    with _placed(program) as args, chooser.choose_with(picker(seed)), warnings.catch_warnings():
+    with _placed(program) as args, _choosing(backend, seed), warnings.catch_warnings():
         if backend == "xla":
             return call(program.under(unchanged), args), Reach()
         warnings.simplefilter("error", fusion.KernelBuildWarning)
@@ -107,4 +121,4 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
         )
         result = call(program.under(fuse), args)
     kernels = sum(backend in ("auto", kernel.backend) for kernel in report.fusions)
-    return result, Reach(kernels, len(report.declined))
+    return result, Reach(kernels, len(report.declined), len(report.shortcuts))
