@@ -138,15 +138,19 @@ def _summary(report: Findings) -> list[Html]:
         parts.append(markup.table(["rewritten", "how"], rewritten))
     if outside := text.costliest_outside(report):
         cells = (
-            [tag("span.whole", spell_seconds(row.seconds)), row.basis, row.place, _blame(row.first)]
+            [tag("span.whole", spell_seconds(row.seconds)), row.basis, _placed_blame(row)]
             for row in outside
         )
-        parts.append(markup.table(["costliest outside", "", "where", "why"], cells))
+        parts.append(markup.table(["costliest outside", "", "where, and why"], cells))
     return parts
 
 
 def _blame(left: Reason) -> Html:
     return tag("span", tag("code", left.primitive), f": {text.spell_why(left)}")
+
+
+def _placed_blame(row: Row[Leftover]) -> Html:
+    return tag("div", tag("div", row.place), tag("div.dim", _blame(row.first)))
 
 
 def view(report: Findings) -> Html:

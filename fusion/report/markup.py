@@ -41,7 +41,7 @@ _STYLE = """
   background: rgba(57,135,229,.06) }
 .gf .outside { border: 2px dashed var(--second); border-radius: 8px; padding: 10px; margin: 8px 0 }
 .gf .flow { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; margin-top: 8px }
-.gf .stack { display: flex; flex-direction: column; gap: 8px; flex: 1 1 130px; min-width: 0 }
+.gf .stack { display: flex; flex-direction: column; gap: 8px; flex: 1 1 160px; min-width: 0 }
 .gf .stack.operands { flex: 2 1 320px }
 .gf .box { border: 1px solid var(--line); border-radius: 6px;
   padding: 7px 9px; overflow-wrap: anywhere }
