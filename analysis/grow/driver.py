@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from analysis.grow.growth import Growth, grow
 from analysis.grow.observed import observe
 from analysis.grow.site import Site
+from analysis.grow.withdrawal import withdraw
 from analysis.program.graph import Graph, Op, Value, release
 from analysis.program.walk import out_of_reach
 from analysis.reasons import Reason, Refusal
@@ -141,7 +142,7 @@ def fuse_products[T](
             kernel,
             *(other for other in window if other in site.waiting),
         ]
-    graph.prune()
+    withdraw(graph)
     read = (value for op in graph.ops if op.primitive is gemm_fusion_p for value in op.inputs)
     repeated = (op.output for each in fused for op in each.absorbed if not op.dead)
     observed.pin(graph, [*read, *repeated])

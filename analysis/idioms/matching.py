@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
@@ -64,6 +65,20 @@ def cone(value: Value) -> tuple[list[Op], list[Value]]:
 
     visit(value, 0)
     return list(ops), list(leaves)
+
+
+def spelling(op: Op, args: Sequence[Value]) -> list[Op]:
+    """Copies of the operations from `args` to `op`, which changes to the graph leave alone."""
+    found: dict[Op, None] = {}
+
+    def visit(op: Op) -> None:
+        for value in op.inputs:
+            if value.op is not None and value not in args and value.op not in found:
+                visit(value.op)
+        found[op] = None
+
+    visit(op)
+    return [dataclasses.replace(op, inputs=list(op.inputs)) for op in found]
 
 
 def tabulate(ops: Sequence[Op], given: Mapping[Value, np.ndarray], value: Value) -> np.ndarray:

@@ -19,8 +19,9 @@ from analysis.idioms.matching import (
     follows_product,
     is_plain,
     is_positive_zero,
+    spelling,
 )
-from analysis.program.graph import Graph, Op, Value
+from analysis.program.graph import Graph, Op, Restatement, Value
 from analysis.rules import products, support
 
 
@@ -93,5 +94,10 @@ def restate(graph: Graph) -> None:
         else:
             found = routing.histogram(op)
         if found:
-            graph.replace(op.output, *graph.trace(op, found[0], *found[1]))
+            (fn, args), first_new = found, len(graph.ops)
+            (result,) = graph.trace(op, fn, *args)
+            if op.name in ("reduce_sum", "gather"):  # The other rules help XLA too.
+                new = graph.ops[first_new:]
+                graph.tentative.append(Restatement(args, spelling(op, args), new, result))
+            graph.replace(op.output, result)
     graph.prune()

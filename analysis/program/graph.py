@@ -108,6 +108,16 @@ class Op:
         return f"{self.name}({types[0]}) -> {types[1]}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Restatement:
+    """The operations `written` on `args`, and the `new` ones that give `result` in their place."""
+
+    args: Sequence[Value]
+    written: Sequence[Op]
+    new: Sequence[Op]
+    result: Value
+
+
 def release(ops: Iterable[Op]) -> None:
     """Marks as dead those of `ops` that nothing needs, and whatever only they needed."""
     pending = list(ops)
@@ -156,6 +166,7 @@ class Graph:
 
     def __init__(self, jaxpr: core.Jaxpr, inline: Inliner = transparent_body) -> None:
         self.ops: list[Op] = []
+        self.tentative: list[Restatement] = []  # To be taken back unless a kernel uses them.
         self._inline = inline
         self._scalars: dict[Hashable, Value] = {}
         self._known: dict[Hashable, Value] = {}

@@ -30,8 +30,8 @@ def finite_or_zero(x: jax.Array) -> jax.Array:
 
 
 def _exp_sum(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
-    x = x.astype(F32)
-    return jnp.sum(jnp.exp(x - finite_or_zero(jnp.max(x, axes, keepdims=True))), axes)
+    top = finite_or_zero(jnp.max(x, axes, keepdims=True))  # XLA shares it with the program's own.
+    return jnp.sum(jnp.exp(x.astype(F32) - top.astype(F32)), axes)
 
 
 def _exp_sum_type(x: jax.core.ShapedArray, *, axes: tuple[int, ...]) -> jax.core.ShapedArray:

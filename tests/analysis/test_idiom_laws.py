@@ -15,8 +15,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
+import fusion
 from analysis import idioms
+from analysis.grow.withdrawal import withdraw
 from analysis.program.graph import Graph, evaluate
+from fusion.plan import chooser
+from tests.support import h100, harness
+from tests.support.harness import arrays
 from tests.support.laws import assert_equal, drawn, lawful
 
 F32 = jnp.float32
@@ -169,6 +174,18 @@ LAWS = {
 }
 
 
+@pytest.mark.parametrize("name", ["logsumexp", "one_hot_targets", "label_less_maximum"])
+def test_an_idiom_that_no_kernel_takes_is_withdrawn(name):
+    args = arrays(LAWS[name].specs.replace("s32[3]", "s32[3]<4"))
+    graph = Graph(jax.make_jaxpr(LAWS[name].fn)(*args))
+    written = {op.name for op in graph.ops}
+    idioms.restate(graph)
+    withdraw(graph)
+    assert {op.name for op in graph.ops} == written
+    (got,) = evaluate(graph.ops, dict(zip(graph.inputs, args, strict=True)), graph.outputs)
+    np.testing.assert_allclose(got, LAWS[name].fn(*args), rtol=1e-6)
+
+
 @pytest.mark.parametrize("law", LAWS.values(), ids=LAWS)
 @lawful
 @given(data=st.data())
@@ -177,3 +194,20 @@ def test_restating_changes_no_value(law, data):
     for got, want in zip(restated, written, strict=True):
         shown = ~np.isnan(want) if law.zero_weights else ...
         assert_equal(np.asarray(got)[shown], np.asarray(want)[shown], law.rtol)
+
+
+@harness.cross_compiles
+@pytest.mark.slow
+def test_a_softmax_beside_a_kernel_is_still_one_pass():
+    def fn(x, w, q, k):
+        return jax.nn.gelu(x @ w), jax.nn.softmax(q @ k)
+
+    def only_the_first(candidates):
+        wants_kernel = candidates[0].growth.fusion.b == 1
+        return next(c for c in candidates if (c.config is not None) == wants_kernel)
+
+    shapes = (512, 256), (256, 512), (64, 1024, 64), (64, 64, 1024)
+    specs = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    with chooser.choose_with(only_the_first):
+        compiled = h100.compile_for_h100(fusion.fuse(fn), *specs)
+    assert len(h100.kernel_calls(compiled)) == 1 and "triton_softmax" in compiled.as_text()

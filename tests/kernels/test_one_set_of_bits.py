@@ -90,9 +90,9 @@ def test_xla_finds_the_element_that_an_epilogue_picked(activation, dtype):
 
 
 POOLS = {
-    "max": lambda x, w, b: jax.nn.silu(x @ w + b).max(0),
+    "max": lambda x, w, b: jax.nn.gelu(x @ (w / 10)).max(0),
     "min_of_a_sum": lambda x, w, b: (x @ w + b).astype(F32).min(1),
-    "window": lambda x, w, b: jnp.tanh(x @ w * 0.1).reshape(16, 4, 48).max(1),
+    "window": lambda x, w, b: (jax.nn.silu(x @ (w / 10)) * b).reshape(16, 4, 48).max(1),
     "before_a_product": lambda x, w, b: (jnp.exp(x * 0.3)[:, None] + x[:8]).max(1) @ w,
 }
 
