@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import fusion
+from analysis.program.tracing import Function
 from benchmarks import drawn
 from benchmarks.extras import EXTRAS
 from benchmarks.results import BASELINE, FIRST_CALL, OURS, XLA_FLAGS
@@ -69,7 +69,7 @@ class Contender:
         hand_picked: whether a library's kernel runs its largest products.
     """
 
-    fn: Callable[..., Any]
+    fn: Function
     fuse: bool = False
     options: Mapping[str, bool | int] | None = None
     repack: Callable[..., tuple] | None = None
@@ -94,12 +94,12 @@ class Case:
     contenders: dict[str, Contender]
     flops: int = 0
     tolerance: float = 0.02
-    result: Callable[[Any], Any] = lambda output: output
+    result: Function = lambda output: output
     donated: tuple[int, ...] = ()
     description: str = ""
 
 
-def _pair(fn: Callable[..., Any]) -> dict[str, Contender]:
+def _pair(fn: Function) -> dict[str, Contender]:
     return {BASELINE: Contender(fn), OURS: Contender(fn, fuse=True)}
 
 
@@ -108,7 +108,7 @@ def _plain_case(workload: Workload, task: Task) -> Case:
     return Case(make, _pair(workload.fn), workload.flops(task.size))
 
 
-def _flagged(fn: Callable[..., Any], *names: str) -> dict[str, Contender]:
+def _flagged(fn: Function, *names: str) -> dict[str, Contender]:
     return {name: Contender(fn, options={XLA_FLAGS[name]: True}) for name in names}
 
 
@@ -171,7 +171,7 @@ def _dsplit(task: Task) -> Case:
         draw = Draw(0)
         return draw.normal(batch, rows, 3 * depth), draw.weight(depth, depth)
 
-    def program(dsplit: Callable[..., Any]) -> Callable[..., Any]:
+    def program(dsplit: Function) -> Function:
         if task.name == "dsplit":
             return lambda x, w: dsplit(x, 3)
         return lambda x, w: dsplit(x, 3)[1] @ w

@@ -12,12 +12,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 from jax.extend import core
 
 import fusion
+from analysis.program.tracing import Function
 from benchmarks import cases, memory
 from benchmarks.cases import Case, Contender, Task
 from benchmarks.pool import Record
@@ -54,7 +54,7 @@ def _failure_into(entry: Record) -> Iterator[None]:
         entry["error"] = traceback.format_exc()[-1500:]
 
 
-def _bytes(tree: Any) -> int:
+def _bytes(tree: object) -> int:
     """Counts a 4-bit element as half a byte, as a GPU stores it."""
     key = jax.dtypes.prng_key
     leaves = [x for x in jax.tree.leaves(tree) if not jax.dtypes.issubdtype(x.dtype, key)]
@@ -74,7 +74,7 @@ def _largest_product(jaxpr: core.Jaxpr) -> int:
     return max(sizes)
 
 
-def _choices(fn: Callable[..., Any], args: tuple, backend: str) -> Record:
+def _choices(fn: Function, args: tuple, backend: str) -> Record:
     report = fusion.explain(fn, *args, backend=backend)
     fusions = [
         {"name": f.name, "backend": f.backend, "config": str(f.config), "expected": f.seconds}
@@ -163,7 +163,7 @@ def _compile_helpers(case: Case, baseline: jax.stages.Lowered | None) -> None:
     compile_comparison(case.result(baseline.out_info))
 
 
-def compile_comparison(result: Any) -> None:
+def compile_comparison(result: object) -> None:
     """Compiles the check for results of this type, while other processes compile too."""
     for shape, dtype in {(x.shape, x.dtype) for x in jax.tree.leaves(result)}:
         zeros = jax.numpy.zeros(shape, dtype)
@@ -205,7 +205,7 @@ def prepare(task: Task) -> Callable[[], Record]:
 def _stepper(program: jax.stages.Compiled, args: list, donated: tuple[int, ...]) -> Callable:
     """A call that puts the last results in the place of the `args` that it donated."""
 
-    def step() -> Any:
+    def step() -> object:
         results = program(*args)
         for distance, position in enumerate(reversed(donated), 1):
             args[position] = results[-distance]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from benchmarks.workloads import BF16, F32, Draw, Workload, int4_group, mkn, rag
 _GROUP = 128
 
 
-def cross_entropy_grad(x: jax.Array, w: jax.Array, labels: jax.Array) -> Any:
+def cross_entropy_grad(x: jax.Array, w: jax.Array, labels: jax.Array) -> tuple:
     import optax  # Optional: the other rows run without it.
 
     def loss(x: jax.Array, w: jax.Array) -> jax.Array:

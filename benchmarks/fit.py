@@ -22,6 +22,7 @@ from analysis.ir.gemm import GemmFusion
 from analysis.program.graph import Graph
 from analysis.reasons import Refusal
 from benchmarks import shapes
+from benchmarks.pool import Record
 from fusion.plan import baseline
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.cost import timing
@@ -62,7 +63,7 @@ class Sample:
         return 3 if self.seconds > 4e-5 else 1
 
 
-def _sample(case: str, grow: Grow, chosen: dict[str, Any], seconds: float) -> Sample:
+def _sample(case: str, grow: Grow, chosen: Record, seconds: float) -> Sample:
     gemm = grow(frozenset(chosen["parts"])).fusion
     config: Config
     if chosen["backend"] == "mosaic":
@@ -97,7 +98,7 @@ def _alone(sample: Sample, kernels: Sequence[tuple[str, float]]) -> Iterator[Sam
         yield dataclasses.replace(sample, case=case, outside=-others, seconds=times[0])
 
 
-def _replayed(case: str, jaxpr: core.Jaxpr, variant: dict[str, Any]) -> Iterator[Sample]:
+def _replayed(case: str, jaxpr: core.Jaxpr, variant: Record) -> Iterator[Sample]:
     choices, found = {chosen["key"]: chosen for chosen in variant["chosen"]}, []
 
     def choose(grow: Grow) -> tuple[Growth, None]:
@@ -113,7 +114,7 @@ def _replayed(case: str, jaxpr: core.Jaxpr, variant: dict[str, Any]) -> Iterator
         yield from (_alone if fused[1:] or declined else _only)(sample, variant["kernels"])
 
 
-def samples(record: dict[str, Any]) -> Iterator[Sample]:
+def samples(record: Record) -> Iterator[Sample]:
     """The measurements of one record."""
     case = record["task"][0]
     specs = jax.eval_shape(lambda: shapes.case(case)[1])

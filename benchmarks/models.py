@@ -13,7 +13,7 @@ rounding noise of a gradient near zero into a whole step in either direction.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ BF16 = jnp.bfloat16
 class Model:
     """A pure function, and how to make its arguments: `make(**full)` or `make(**small)`."""
 
-    fn: Callable[..., tuple[jax.Array, Any]]
+    fn: Callable[..., tuple[jax.Array, object]]
     make: Callable[..., tuple]
     full: dict[str, int]
     small: dict[str, int]
@@ -119,7 +119,7 @@ def _moe_loss(weights: _MoeWeights, config: _MoeConfig, tokens: jax.Array) -> ja
 
 def moe_train(
     config: _MoeConfig, weights: _MoeWeights, state: optax.OptState, tokens: jax.Array
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, object]:
     loss, grads = jax.value_and_grad(_moe_loss)(weights, config, tokens)
     updates, state = _MOE_OPTIMIZER.update(grads, state, weights)
     return loss, (optax.apply_updates(weights, updates), state)
@@ -165,7 +165,9 @@ def _moe_args(
 # A training step of the Flax transformer.
 
 
-def dense_train(graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array) -> tuple[jax.Array, Any]:
+def dense_train(
+    graph: nnx.GraphDef, state: nnx.State, tokens: jax.Array
+) -> tuple[jax.Array, object]:
     model, optimizer = nnx.merge(graph, state, copy=True)
     loss = flax_transformer.train_step(model, optimizer, tokens)
     return loss, nnx.state((model, optimizer))

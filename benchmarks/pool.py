@@ -15,6 +15,8 @@ import queue
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
 from typing import Any
 
 from filelock import FileLock
@@ -38,7 +40,9 @@ class Team:
     warm_up: Callable[[], None] | None = None
 
 
-def _work(team: Team, tasks: Any, results: Any, gates: Any, deadline: float, lock: str) -> None:
+def _work(
+    team: Team, tasks: Queue, results: Queue, gates: Sequence[Event], deadline: float, lock: str
+) -> None:
     timing, leaving = gates
     memory.use_pool()
     ready = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Draw
 
@@ -33,11 +32,11 @@ ALIGNED: dict[str, tuple[int, ...]] = {
 }
 
 
-def arguments(name: str, sizes: tuple[int, ...]) -> tuple[Any, ...]:
+def arguments(name: str, sizes: tuple[int, ...]) -> tuple[object, ...]:
     return tuple(WORKLOADS[name].make(Draw(0), *sizes))
 
 
-def case(text: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def case(text: str) -> tuple[Callable[..., object], tuple[object, ...]]:
     """The function and arguments of `NAME`, at full size, or of `NAME:SIZE,SIZE,...`."""
     name, _, sizes = text.partition(":")
     if name not in WORKLOADS:

@@ -11,7 +11,6 @@ import pathlib
 import statistics
 import tempfile
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -28,12 +27,14 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
     fn, args = shapes.case(name)
     plain = jax.jit(fn).lower(*args).compile()
     expected = plain(*args)
-    calls: dict[Any, Any] = {"xla": functools.partial(plain, *args)}
-    variants: dict[Any, dict[str, Any]] = {"xla": {}}
+    calls: dict[str | int, Callable[[], object]] = {"xla": functools.partial(plain, *args)}
+    variants: dict[str | int, pool.Record] = {"xla": {}}
     for rank in ranks:
         chosen: dict[str, Candidate] = {}
 
-        def pick(candidates: list[Candidate], rank: int = rank, chosen: Any = chosen) -> Candidate:
+        def pick(
+            candidates: list[Candidate], rank: int = rank, chosen: dict[str, Candidate] = chosen
+        ) -> Candidate:
             options = tuner.shortlist(candidates)
             chosen[candidates[0].key] = options[rank % len(options)]
             return chosen[candidates[0].key]
@@ -70,7 +71,7 @@ def prepare(task: tuple[str, list[int]]) -> Callable[[], pool.Record]:
 
 
 def summarise(records: list[pool.Record]) -> str:
-    cases: dict[str, dict[Any, Any]] = {}
+    cases: dict[str, dict[str | int, pool.Record]] = {}
     for record in records:
         cases.setdefault(record["task"][0], {}).update(record.get("variants", {}))
     lines, regrets, slower = [], [], 0

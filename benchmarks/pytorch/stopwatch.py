@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
+
+from benchmarks.pool import Record
 
 _FLUSH_BYTES = 128 << 20
 
 
-def _on_gpu(call: Callable[[], Any]) -> dict[str, Any]:
+def _on_gpu(call: Callable[[], object]) -> Record:
     flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
     call()
     flush.max()
@@ -27,13 +28,13 @@ def _on_gpu(call: Callable[[], Any]) -> dict[str, Any]:
     return {"seconds": sum(seconds for _, seconds in kernels), "kernels": kernels}
 
 
-def _on_cpu(call: Callable[[], Any]) -> dict[str, Any]:
+def _on_cpu(call: Callable[[], object]) -> Record:
     start = time.perf_counter()
     call()
     return {"seconds": time.perf_counter() - start, "kernels": []}
 
 
-def measure(call: Callable[[], Any], device: str, rounds: int) -> dict[str, Any]:
+def measure(call: Callable[[], object], device: str, rounds: int) -> Record:
     """The median of `rounds`. A round in which the profiler lost kernels does not count."""
     samples = [(_on_gpu if device == "cuda" else _on_cpu)(call) for _ in range(rounds)]
     most = max(len(sample["kernels"]) for sample in samples)
