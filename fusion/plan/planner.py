@@ -19,7 +19,7 @@ from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import overall, scans
+from fusion.plan import layouts, overall, scans
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
 from fusion.primitives.grouped import grouped_dot
@@ -107,6 +107,7 @@ def make_plan(
         graph, taken = shortened()
         idioms.restate(graph)
         taken += shortcuts.take(graph, saving_memory)
+        layouts.sink_transpositions(graph)
         choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
         plan = Plan(graph, *fuse_products(graph, guarded, decided), shortcuts=taken)

@@ -11,6 +11,7 @@ import textwrap
 import threading
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -162,6 +163,24 @@ def test_a_brief_program_must_also_win_by_the_hosts_clock_but_not_in_a_loop(watc
     monkeypatch.setattr(overall, "SMALLEST_SECONDS", 0)
     assert "the whole function measured" in report().declined[0].why
     assert report(looped).fusions and "dot_general" not in module(looped)
+
+
+def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkeypatch):
+    now, calls = [2**32 - 100_000], []
+
+    def read(wait):
+        return jax.experimental.io_callback(lambda _: np.uint32(now[0] % 2**32), wait, wait)
+
+    def call():
+        jax.effects_barrier()
+        now[0] += 40_000
+        calls.append(None)
+
+    monkeypatch.setattr(compat, "wait_and_read_clock", read)
+    monkeypatch.setattr(stopwatch, "_gpu_clock", stopwatch._gpu_clock.__wrapped__)
+    queue = stopwatch._Queue(call, jax.devices("cpu")[0])
+    assert [queue.sample() for _ in range(2)] == [pytest.approx(40e-6)] * 2
+    assert len(calls) == 1 + 7
 
 
 @harness.cross_compiles
