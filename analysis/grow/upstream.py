@@ -14,7 +14,7 @@ from analysis.rules import movement, products, support
 
 _CHEAPER = Refusal("it has other users, and reading it is cheaper than computing it again")
 _OBSERVED = Refusal(
-    "it is computed once, as a comparison or a maximum could tell two results of it apart"
+    "it runs first and is computed once, as a comparison or a maximum could tell two results apart"
 )
 
 
