@@ -1,5 +1,6 @@
 """Every private JAX import and workaround of this package, each with its reason."""
 
+import contextlib
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -35,6 +36,12 @@ def describe_missing() -> str:
 
 checkify_jaxpr = private("jax._src.checkify", "checkify_jaxpr")
 _error_checks = private("jax._src.checkify", "error_checks")
+_check_vma = private("jax._src.config", "_check_vma")
+
+
+def as_in_shard_map(check_vma: bool) -> contextlib.AbstractContextManager[object]:
+    """Types what is traced as the body of such a `shard_map` is. The setting is private."""
+    return contextlib.nullcontext() if _check_vma is None else _check_vma(check_vma)
 
 
 def register_check_rule(primitive: Primitive, rule: Callable[..., object]) -> None:

@@ -6,11 +6,13 @@ that an operation holds is named by `out_of_reach`, so none goes unseen.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 
 from jax.extend import core
 
+from analysis import compat
 from analysis.program.graph import PARTITIONED, PRODUCTS, REGION, Graph, Op
 from analysis.reasons import Refusal
 
@@ -146,6 +148,9 @@ def walk(top: core.Jaxpr, visit: Callable[[core.Jaxpr, tuple[Op, ...]], Graph]) 
     """
     pending: list[tuple[core.Jaxpr, tuple[Op, ...]]] = [(top, ())]
     for jaxpr, around in pending:
-        for op in visit(jaxpr, around).ops:
+        checks = [op.params["check_vma"] for op in around if op.name == "shard_map"]
+        with compat.as_in_shard_map(checks[-1]) if checks else contextlib.nullcontext():
+            graph = visit(jaxpr, around)
+        for op in graph.ops:
             inner = filter(has_products, bodies(op.primitive, op.params))
             pending += ((body, (*around, op)) for body in inner)
