@@ -14,6 +14,7 @@ from analysis import idioms
 from analysis.grow.driver import Decision, Fused, fuse_products, reason
 from analysis.grow.growth import PARTS
 from analysis.ir import pointers
+from analysis.ir.chain import Chain
 from analysis.ir.gemm import Array, GemmFusion
 from analysis.ir.index import Index
 from analysis.ir.nodes import Load
@@ -66,6 +67,26 @@ class Access:
         return pointers.advance(self.address, self.extents.get("k", 1), block_k)
 
 
+def _chain_accesses(chain: Chain, arguments: Sequence[int | None]) -> Iterator[Access]:
+    """The operands of all products of a chain, then what is read between and after them."""
+
+    def extents(address: Index) -> dict[str, int]:
+        return {name: size for name, size in chain.extents.items() if name in address.names}
+
+    operands = {
+        "lhs": [inner.lhs for inner in chain.inners],
+        "rhs": [inner.rhs for inner in chain.inners] + [total.values for total in chain.totals],
+        "epilogue": chain.results,
+    }
+    roles = {load: role for role in reversed(operands) for load in find(operands[role], Load)}
+    for load in sorted(roles, key=lambda load: list(operands).index(roles[load])):
+        array, address = chain.inputs[load.array], load.address
+        yield Access(roles[load], array, arguments[load.array], address, extents(address))
+    for result in chain.results:
+        address = result.writes[0].address
+        yield Access("result", result.array, None, address, extents(address))
+
+
 @dataclasses.dataclass(frozen=True)
 class Fusion:
     """One kernel of a program.
@@ -81,7 +102,7 @@ class Fusion:
     product: str
     source: str
     scope: str
-    gemm: GemmFusion
+    gemm: GemmFusion | Chain
     absorbed: tuple[str, ...]
     arguments: tuple[int | None, ...]
     stops: tuple[Reason, ...]
@@ -89,6 +110,8 @@ class Fusion:
     @property
     def accesses(self) -> tuple[Access, ...]:
         gemm = self.gemm
+        if isinstance(gemm, Chain):
+            return tuple(_chain_accesses(gemm, self.arguments))
 
         def extents(*without: str) -> dict[str, int]:
             return {

@@ -23,17 +23,18 @@ def lower(
     args: Sequence[ir.Value],
     ours: Function,
     plain: Function,
-    check: Callable[[list[ir.OpView]], None] | None = None,
+    is_kernel: bool = False,
 ) -> Sequence[ir.Value]:
-    """Lowers `ours`, and has `check` look at what that emitted. A failure takes it all back."""
+    """Lowers `ours`. A failure takes back all that it emitted."""
     operations = ir.InsertionPoint.current.block.operations
     count = len(operations)
 
     def emit() -> Sequence[ir.Value]:
         trial = ctx.replace()  # A context takes its resulting tokens only once.
-        results = mlir.lower_fun(ours)(trial, *args)
-        if check:
-            check(list(operations)[count:])
+        if is_kernel:
+            results = lower_assembled(options, trial, args, ours)
+        else:
+            results = mlir.lower_fun(ours)(trial, *args)
         ctx.set_tokens_out(trial.tokens_out)
         return results
 
@@ -45,19 +46,13 @@ def lower(
     return failures.attempt(what, options, emit, start_again)
 
 
-def lower_kernel(
-    what: str,
-    options: Options,
-    ctx: mlir.LoweringRuleContext,
-    args: Sequence[ir.Value],
-    kernel: Function,
-    plain: Function,
+def lower_assembled(
+    options: Options, ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], kernel: Function
 ) -> Sequence[ir.Value]:
-    """`lower`, for a kernel that must also get through ptxas."""
-    gpu = targets.compiled_for(ctx.module_context)
-
-    def check(operations: list[ir.OpView]) -> None:
-        if gpu and failures.is_forgiving(options):
-            assemble(operations, ctx.module_context.symbol_table, gpu)
-
-    return lower(what, options, ctx, args, kernel, plain, check)
+    """Lowers a kernel. Under "auto" it must get through ptxas now, while XLA can take its place."""
+    operations = ir.InsertionPoint.current.block.operations
+    count, gpu = len(operations), targets.compiled_for(ctx.module_context)
+    results = mlir.lower_fun(kernel)(ctx, *args)
+    if gpu and failures.is_forgiving(options):
+        assemble(list(operations)[count:], ctx.module_context.symbol_table, gpu)
+    return results

@@ -6,6 +6,16 @@ import dataclasses
 from typing import ClassVar
 
 
+def _knobs(config: Config | ChainConfig) -> list[str]:
+    """The stages, and each later field that is not at its default."""
+    others = (
+        field.name if value is True else f"{field.name}={value}"
+        for field in dataclasses.fields(config)[4:]
+        if (value := getattr(config, field.name)) != field.default
+    )
+    return [f"{config.stages} stages", *others]
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """What both emitters share.
@@ -29,13 +39,7 @@ class Config:
     swap: bool = False
 
     def __str__(self) -> str:
-        tile = f"{self.block_m}x{self.block_n}x{self.block_k}, {self.stages} stages"
-        others = (
-            field.name if value is True else f"{field.name}={value}"
-            for field in dataclasses.fields(self)[4:]
-            if (value := getattr(self, field.name)) != field.default
-        )
-        return ", ".join((tile, *others))
+        return ", ".join((f"{self.block_m}x{self.block_n}x{self.block_k}", *_knobs(self)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,3 +78,29 @@ class MosaicConfig(Config):
     def rows(self) -> int:
         """Rows of a tile that one warpgroup computes."""
         return self.block_m // self.sharing
+
+
+@dataclasses.dataclass(frozen=True)
+class ChainConfig:
+    """The knobs of a kernel in which products feed products.
+
+    Attributes:
+        block_m, block_n: a tile of scores. On Mosaic each consumer warpgroup has 64 of its rows.
+        stages: tiles of columns that are in flight at once.
+        split: blocks that share the columns of one tile of rows. XLA combines their totals.
+        warps: on Triton, the size of a block.
+        pingpong: on Mosaic, consumers take turns at the work between their products.
+        overlap: on Mosaic, a step's last products run on into the next step.
+    """
+
+    backend: str
+    block_m: int
+    block_n: int
+    stages: int
+    split: int = 1
+    warps: int = 4
+    pingpong: bool = False
+    overlap: bool = False
+
+    def __str__(self) -> str:
+        return ", ".join((f"{self.block_m}x{self.block_n}", *_knobs(self)))

@@ -4,6 +4,6 @@ Each rule is an identity about one primitive and the values that reach it. A rul
 and its arguments, which are traced into the graph in the primitive's place.
 """
 
-from analysis.idioms.rules import restate
+from analysis.idioms.rules import AFTER_CHAINS, BEFORE_CHAINS, restate
 
-__all__ = ["restate"]
+__all__ = ["AFTER_CHAINS", "BEFORE_CHAINS", "restate"]

@@ -73,13 +73,18 @@ _RULES = {
 }
 
 
-def restate(graph: Graph) -> None:
-    """Applies every rule to `graph`."""
+# A sum of exponentials is left as it is written until chains, which carry it online, have chosen.
+AFTER_CHAINS = frozenset({"reduce_sum"})
+BEFORE_CHAINS = frozenset({*_RULES, "sort", "scatter-add"}) - AFTER_CHAINS
+
+
+def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHAINS) -> None:
+    """Applies the rules for `primitives` to `graph`."""
     ops, graph.ops = graph.ops, []
     permutations = routing.Permutations(graph)
     for op in ops:
         graph.ops.append(op)
-        if op.name not in (*_RULES, "sort", "scatter-add") or op.dead:
+        if op.name not in primitives or op.dead:
             continue
         if not is_plain(op):
             continue

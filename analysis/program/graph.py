@@ -15,6 +15,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from analysis import compat, dtypes
 from analysis.program import places
+from analysis.program.witness import witness_p
 
 # The name of the call primitive that `fusion.fuse` puts around a function.
 REGION = "fuse"
@@ -162,11 +163,16 @@ type Inliner = Callable[[core.JaxprEqn], core.Jaxpr | None]
 
 
 class Graph:
-    """The live operations of a jaxpr in order. Splits appear as one slice for each piece."""
+    """The live operations of a jaxpr in order. Splits appear as one slice for each piece.
+
+    Attributes:
+        witnessed: for values that are never computed, the array that each equals (see `witness`).
+    """
 
     def __init__(self, jaxpr: core.Jaxpr, inline: Inliner = transparent_body) -> None:
         self.ops: list[Op] = []
         self.tentative: list[Restatement] = []  # To be taken back unless a kernel uses them.
+        self.witnessed: dict[Value, Value] = {}
         self._inline = inline
         self._scalars: dict[Hashable, Value] = {}
         self._known: dict[Hashable, Value] = {}
@@ -235,6 +241,9 @@ class Graph:
         return read(jaxpr.outvars)
 
     def _append(self, eqn: core.JaxprEqn, inputs: list[Value], source: SourceInfo) -> list[Value]:
+        if eqn.primitive is witness_p:
+            self.witnessed[inputs[1]] = inputs[2]
+            return inputs[:1]
         # A cast written twice is one value, so that products are seen to share their operand.
         is_cast = eqn.primitive is lax.convert_element_type_p
         key = (inputs[0], eqn.outvars[0].aval) if is_cast else None

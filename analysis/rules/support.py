@@ -41,7 +41,7 @@ def obstacle(op: Op) -> Refusal | None:
 
 def _find_obstacle(op: Op) -> Refusal | None:
     if op.name not in KNOWN:
-        if op.name == "gemm_fusion":
+        if op.name in ("gemm_fusion", "chain_fusion"):
             return Refusal("it is another kernel")
         if op.name == PARTITIONED:
             return Refusal("it moves data between devices, or XLA's partitioner must run it")

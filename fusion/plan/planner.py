@@ -7,19 +7,22 @@ import contextvars
 import dataclasses
 import functools
 import gc
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
 
 from analysis import idioms
+from analysis.chains.driver import Chained, fuse_chains
 from analysis.grow.driver import Fused, fuse_products, leave_products
 from analysis.idioms.shortcuts import driver as shortcuts
-from analysis.program.graph import REGION, Graph, transparent_body
+from analysis.program.graph import REGION, Graph, Op, transparent_body
 from analysis.reasons import Reason, Refusal
+from analysis.rules import products
 from fusion import failures
 from fusion.options import Options
 from fusion.plan import layouts, overall, scans
+from fusion.plan.chains import ChainChoice, ChainChooser
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
 from fusion.primitives.grouped import grouped_dot
@@ -46,10 +49,20 @@ class Plan:
     fused: list[Fused[Choice]]
     declined: list[Reason]
     shortcuts: Sequence[Reason] = ()
+    chains: Sequence[Chained[ChainChoice]] = ()
 
     @property
     def changes_program(self) -> bool:
-        return bool(self.fused or self.shortcuts)
+        return bool(self.fused or self.chains or self.shortcuts)
+
+
+def _with_reasons(fused: Fused[Choice], unchained: Mapping[Op, Refusal]) -> Fused[Choice]:
+    """A fusion that stops at the next product, with why the two are not one chain."""
+    refusal = unchained.get(fused.product)
+    later = (op for op, _ in fused.stops if set(op.outputs).isdisjoint(fused.inputs))
+    reasons = {op: refusal for op in later if refusal and op.name in products.NAMES}
+    stops = tuple((op, reasons.get(op, why)) for op, why in fused.stops)
+    return dataclasses.replace(fused, stops=stops)
 
 
 @contextlib.contextmanager
@@ -103,15 +116,21 @@ def make_plan(
         scans.read_in_place(graph, inline)
         return graph, shortcuts.take(graph, saving_work)
 
-    def draft(referee: Referee, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
+    def draft(chain_chooser: ChainChooser, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
         graph, taken = shortened()
-        idioms.restate(graph)
+        idioms.restate(graph, idioms.BEFORE_CHAINS)
+        choose_chains = functools.partial(chain_chooser.choose, graph)
+        chains, unchained = fuse_chains(
+            graph, failures.refusing("planning a chain", options, choose_chains)
+        )
+        idioms.restate(graph, idioms.AFTER_CHAINS)
         taken += shortcuts.take(graph, saving_memory)
         layouts.sink_transpositions(graph)
         choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
-        plan = Plan(graph, *fuse_products(graph, guarded, decided), shortcuts=taken)
-        if taken and not plan.fused:  # The idioms only serve kernels.
+        fused, declined = fuse_products(graph, guarded, decided)
+        plan = Plan(graph, [_with_reasons(x, unchained) for x in fused], declined, taken, chains)
+        if taken and not fused and not chains:  # The idioms only serve kernels.
             graph, taken = shortened()
             taken += shortcuts.take(graph, saving_memory)
             return Plan(graph, [], plan.declined, shortcuts=taken)
@@ -120,13 +139,15 @@ def make_plan(
     def planned() -> Plan:
         referee = Referee(options, target.device, donated)
         chooser = Chooser(options, target.device, referee)
+        chain_chooser = ChainChooser(options, target.device, referee)
         # A draft guesses where it has no times yet. What a trial then changes can leave a later
         # product with other work to absorb, and so with a new question.
         while True:
             decided = dict(known)
-            plan = draft(referee, chooser, decided)
+            plan = draft(chain_chooser, chooser, decided)
             objection = None
-            if plan.fused and not (options.strict or referee.is_idle or referee.has_questions):
+            is_settled = options.strict or plan.chains or referee.is_idle or referee.has_questions
+            if plan.fused and not is_settled:
                 brief = overall.is_brief(_PROGRAM.get(jaxpr), target.device)
                 plain = Graph(jaxpr, inline)
                 objection = overall.objection(referee, plain, plan.graph, plan.fused, brief)

@@ -11,14 +11,16 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from analysis import compat
+from analysis.chains.driver import Chained, chain_p
 from analysis.grow.driver import Decision, gemm_fusion_p
-from analysis.program.graph import Op, evaluate
+from analysis.program.graph import Op, Value, evaluate
 from analysis.reasons import Refusal
 from fusion import compat as fusion_compat
 from fusion import fallback, targets
 from fusion.meshes import runs
 from fusion.options import NotFusedError, Options
-from fusion.plan import candidates, record
+from fusion.plan import candidates, chains, record
+from fusion.plan.chains import ChainChoice
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
@@ -41,17 +43,22 @@ def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array
     return evaluate(decision.ops, known, decision.outputs)
 
 
-def _on_each_shard(decision: Decision[Choice], kernel: fallback.Function) -> fallback.Function:
+def _on_each_shard(
+    kernel: fallback.Function,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    summed_axes: tuple[str, ...] = (),
+) -> fallback.Function:
     """`kernel` for arrays on an explicit mesh."""
-    avals = [value.aval for value in (*decision.inputs, *decision.outputs)]
+    avals = [value.aval for value in (*inputs, *outputs)]
     if (mesh := targets.explicit_mesh(avals)) is None:
         return kernel
 
-    def local(*shards: jax.Array) -> Sequence[jax.Array]:
-        results = kernel(*shards)
-        return jax.lax.psum(results, decision.summed_axes) if decision.summed_axes else results
+    def local(*shards: jax.Array) -> list[jax.Array]:
+        results = list(kernel(*shards))
+        return jax.lax.psum(results, summed_axes) if summed_axes else results
 
-    specs, count = [aval.sharding.spec for aval in avals], len(decision.inputs)
+    specs, count = [aval.sharding.spec for aval in avals], len(inputs)
     return jax.shard_map(
         local,
         mesh=mesh,
@@ -71,12 +78,32 @@ def _lower_kernel(
         kernel = backends.build(
             decision.growth.fusion, choice.config, choice.device, name, choice.options.interpret
         )
-        return _on_each_shard(decision, jax.named_call(kernel.__call__, name=name))(*inputs)
+        named = jax.named_call(kernel.__call__, name=name)
+        return _on_each_shard(named, decision.inputs, decision.outputs, decision.summed_axes)(
+            *inputs
+        )
 
     what, plain = f"building {name} ({choice.config})", functools.partial(_reference, decision)
-    return fallback.lower_kernel(what, choice.options, ctx, args, launch_kernel, plain)
+    return fallback.lower(what, choice.options, ctx, args, launch_kernel, plain, is_kernel=True)
 
 
+def _lower_chain(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, chained: Chained[ChainChoice]
+) -> Sequence[mlir.ir.Value]:
+    """Chains pass unrounded statistics to each other, so none can fall back to XLA by itself.
+
+    A failure here makes the whole region fall back.
+    """
+    link, choice = chained.link, chained.choice
+    run = chains.runner(link.chain, choice.config, choice.device, choice.options.interpret)
+    named = jax.named_call(run, name=chains.kernel_name(link.chain)) if choice.config else run
+    return fallback.lower_assembled(
+        choice.options, ctx, args, _on_each_shard(named, link.inputs, link.outputs)
+    )
+
+
+chain_p.def_abstract_eval(lambda *_, chained: [value.aval for value in chained.link.outputs])
+mlir.register_lowering(chain_p, _lower_chain)
 gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in decision.outputs])
 mlir.register_lowering(gemm_fusion_p, _lower_kernel)
 

@@ -6,9 +6,11 @@ movements and elementwise work can rebuild those values, and rebuilds them in th
 where kernels absorb that work again. Its own inputs cost nothing to keep.
 
 For `relu(a[:, None] + b) @ w` that is `a`, `b` and `w` alone. For `gelu(x @ u) @ v` it is the
-inputs and `x @ u`. For dropout it is the mask, and not the random bits. A value whose last place
-matters is saved, unless rebuilding it gives the same bits (see `analysis.grow.observed`). A region
-that returns a loss keeps its gradient instead, if that is smaller still (see `losses`).
+inputs and `x @ u`. For attention it is the inputs, the result, and each row's maximum and sum, as
+chains compute the scores again. For dropout it is the mask, and not the random bits. A value whose
+last place matters is saved, unless rebuilding it gives the same bits (see
+`analysis.grow.observed`). A region that returns a loss keeps its gradient instead, if that is
+smaller still (see `losses`).
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad
 
+from analysis.chains.repeating import Repeatable, repeatable
 from analysis.compat import is_plain_jit, trace
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.observed import Observed, merge_twins
@@ -56,14 +59,19 @@ def _bytes(value: Value) -> int:
     return max(math.prod(extents) * getattr(value.dtype, "itemsize", 1), 1)
 
 
-def _to_save(graph: Graph, needed: Sequence[Value], is_kept: Callable[[Op], bool]) -> set[Value]:
+def _to_save(
+    graph: Graph, needed: Sequence[Value], is_kept: Callable[[Op], bool], scores: Repeatable
+) -> set[Value]:
     """The fewest bytes from which `needed` can be rebuilt, without repeating a kept operation."""
     operands = {
-        value: op.inputs if _can_repeat(op) and not is_kept(op) else None
+        value: op.inputs if (op in scores.ops or _can_repeat(op)) and not is_kept(op) else None
         for op in graph.ops
         for value in op.outputs
     }
-    return cheapest_stores(operands, _bytes, needed)
+    everything = sum(map(_bytes, operands))
+    return cheapest_stores(
+        operands, lambda v: everything if v in scores.tied else _bytes(v), needed
+    )
 
 
 def _to_repeat(graph: Graph, needed: Sequence[Value], saved: set[Value]) -> list[Op]:
@@ -116,9 +124,12 @@ class _Passes:
 
         tangent = Graph(stock.tangent, lambda eqn: inline(compat.unmarked(eqn)))
         self.varied = tangent.inputs[len(self._needed) :]
+        self._scores = repeatable(graph.ops)
         self._repeated = self._cut([value.users for value in tangent.inputs[: len(self._needed)]])
         rebuilt = {value for op in self._repeated for value in op.outputs}
-        read = dict.fromkeys([*self._needed, *(v for op in self._repeated for v in op.inputs)])
+        self._results = self._scores.witnessed(self._repeated)
+        operands = (value for op in self._repeated for value in op.inputs)
+        read = dict.fromkeys([*self._needed, *operands, *self._results])
         self.saved = [value for value in read if value not in rebuilt and value.constant is None]
         self.stored = [value for value in self.saved if value.op is not None]
 
@@ -129,12 +140,14 @@ class _Passes:
         # What a `jax.checkpoint` reads was chosen by its policy.
         chosen = {value for value, op in reads if "remat" in op.name}
         # JAX leaves a derivative's comparisons in the forward pass, but a user's rule has its own.
-        observed = Observed(graph.ops, (v for v, op in reads if op.name not in support.KNOWN))
+        compared = [value for value, op in reads if op.name not in support.KNOWN]
+        observed = Observed(graph.ops, [*compared, *self._scores.operands])
 
         def is_kept(op: Op) -> bool:
-            return not observed.may_repeat(op) or not chosen.isdisjoint(op.outputs)
+            may_repeat = observed.may_repeat(op) or op in self._scores.ops
+            return not may_repeat or not chosen.isdisjoint(op.outputs)
 
-        saved = _to_save(graph, needed, is_kept)
+        saved = _to_save(graph, needed, is_kept, self._scores)
         rebuilt = (value for op in _to_repeat(graph, needed, saved) for value in op.outputs)
         observed.pin(
             graph, [*saved - chosen, *rebuilt], may_widen=lambda op: op.name not in products.NAMES
@@ -158,7 +171,8 @@ class _Passes:
     def tangent(self, *args: jax.Array) -> list[jax.Array]:
         """The results' tangents, from the arrays of `saved` and then those of `varied`."""
         known = dict(zip(self.saved, args, strict=False))
-        rebuilt = evaluate(self._repeated, known, self._needed)
+        evaluate(self._repeated, known, ())
+        rebuilt = evaluate((), self._scores.noted(known, self._results), self._needed)
         return core.jaxpr_as_fun(self._stock.tangent)(*rebuilt, *args[len(self.saved) :])
 
     def prefers_gradient(self) -> bool:

@@ -36,7 +36,7 @@ def _access(planned: PlannedFusion, access: Access) -> Html:
     if (advance := planned.advance(access)) is None:
         return tag("div.access", tag("div", *lines))
     lines.append(tag("p.dim", f"advance: {advance}"))
-    return tag("div.access", tag("div", *lines), movement.plot(access, planned.config.block_k))
+    return tag("div.access", tag("div", *lines), movement.plot(access, planned.block_k))
 
 
 def _box(planned: PlannedFusion, role: str, title: str) -> Html:
@@ -113,7 +113,7 @@ def _fused_entry(row: Row[PlannedFusion], longest: float, is_open: bool) -> Html
     facts = (
         f"One call: {first.spell_times()}. It saves {spell_bytes(first.bytes_saved)} of traffic."
     )
-    facts += f" It skips {first.skipped:.0%} of its tiles." * bool(first.skipped)
+    facts += f" It skips {first.spell_skipped()}." * bool(first.spell_skipped())
     detail = tag("p", tag("code", first.name), " ", facts), _kernel(first), _stops(row)
     return _entry(row, first.extents, bars, *detail, is_open=is_open)
 

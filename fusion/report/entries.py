@@ -6,10 +6,12 @@ import collections
 import dataclasses
 
 from analysis.api import Access, Fusion
+from analysis.ir.chain import Chain
+from analysis.ir.gemm import GemmFusion
 from analysis.reasons import Reason
 from fusion.report.spelling import spell_bytes, spell_seconds, spell_strides
-from pallas_kernels import backends
-from pallas_kernels.config import Config
+from pallas_kernels import backends, chain_backends
+from pallas_kernels.config import ChainConfig, Config
 from pallas_kernels.device import Device
 
 type Json = dict[str, object]
@@ -29,11 +31,11 @@ class PlannedFusion(Fusion):
         module, phase: its named scope or its module's class, and its pass under a derivative.
         runs: how often the scans around it run it in one call.
         products: the primitive and the types of each product that it computes.
-        skipped: the share of its tiles that a mask lets it skip.
+        skipped: the share of its tiles that a mask lets it skip, or None if data decides.
     """
 
     name: str
-    config: Config
+    config: Config | ChainConfig
     device: Device
     bytes_saved: int
     seconds: float
@@ -45,7 +47,7 @@ class PlannedFusion(Fusion):
     phase: str = ""
     runs: int = 1
     products: tuple[str, ...] = ()
-    skipped: float = 0.0
+    skipped: float | None = 0.0
 
     @property
     def backend(self) -> str:
@@ -69,10 +71,24 @@ class PlannedFusion(Fusion):
 
     def emit(self) -> str:
         """The kernel as text."""
+        match self.gemm, self.config:
+            case Chain() as chain, ChainConfig() as tiling:
+                return chain_backends.build(chain, tiling, self.device, self.name).source
+        assert isinstance(self.gemm, GemmFusion) and isinstance(self.config, Config)
         return backends.build(self.gemm, self.config, self.device, self.name).source
 
+    @property
+    def block_k(self) -> int:
+        """How much of the summed axis the kernel takes in one step."""
+        return self.config.block_n if isinstance(self.config, ChainConfig) else self.config.block_k
+
     def advance(self, access: Access) -> str | None:
-        return str(access.advance(self.config.block_k)) if "k" in access.extents else None
+        return str(access.advance(self.block_k)) if "k" in access.extents else None
+
+    def spell_skipped(self) -> str:
+        if self.skipped is None:
+            return "the tiles that its masks hide, which are data"
+        return f"{self.skipped:.0%} of its tiles" if self.skipped else ""
 
     def to_dict(self) -> Json:
         gemm = self.gemm
@@ -124,7 +140,7 @@ class PlannedFusion(Fusion):
             *(("with", product) for product in self.products[1:]),
             ("back end", f"{self.backend} ({self.config})" + f", as {self.note}" * bool(self.note)),
             ("absorbed", ", ".join(absorbed)),
-            ("skips", f"{self.skipped:.0%} of its tiles" * bool(self.skipped)),
+            ("skips", self.spell_skipped()),
             ("saves", spell_bytes(self.bytes_saved)),
             ("time", self.spell_times()),
             *((access.role, self._spell_access(access)) for access in self.accesses),

@@ -10,18 +10,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax.extend import core, source_info_util
 
 from analysis import api
+from analysis.chains.driver import chain_p
 from analysis.grow.driver import Fused, reason
 from analysis.program import places
 from analysis.program.graph import Graph, Op, Value
 from analysis.program.walk import bodies, has_products, walk
 from analysis.reasons import Reason, Refusal
 from analysis.rules import products
+from fusion.plan import chains
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import Plan
 from fusion.region.lowering import kernel_name
 from fusion.report import traffic
 from fusion.report.entries import Leftover, PlannedFusion, Totals
 from fusion.report.traffic import Pass
+from pallas_kernels.chains import costs
 from pallas_kernels.device import Device
 
 type Around = tuple[Op, ...]
@@ -66,8 +69,37 @@ def _gemm_kernel(fused: Fused[Choice], arguments: Sequence[Value]) -> Kernel:
     return Kernel(entry, op, fused.absorbed, fused.stops)
 
 
+def _chain_kernel(op: Op, arguments: Sequence[Value]) -> Kernel:
+    link, choice = op.params["chained"].link, op.params["chained"].choice
+    first, config = next(filter(_is_product, link.ops)), choice.config
+    entry = PlannedFusion(
+        product=str(first),
+        source=first.line,
+        scope=str(first.source.name_stack),
+        gemm=link.chain,
+        absorbed=tuple(inner.name for inner in link.ops),
+        arguments=tuple(arguments.index(v) if v in arguments else None for v in op.inputs),
+        stops=(),
+        name=chains.kernel_name(link.chain),
+        config=config,
+        device=choice.device,
+        bytes_saved=0,
+        seconds=choice.seconds,
+        xla_seconds=choice.xla_seconds,
+        note=choice.note,
+        measured=choice.measured,
+        unmeasured=choice.unmeasured,
+        skipped=costs.skipped_share(link.chain, config.block_m, config.block_n),
+    )
+    return Kernel(entry, op, link.ops)
+
+
 def _kernels(plan: Plan, arguments: Sequence[Value]) -> list[Kernel]:
-    return [_gemm_kernel(fused, arguments) for fused in plan.fused]
+    ops = [op for op in plan.graph.ops if op.primitive is chain_p]
+    kernels = [_chain_kernel(op, arguments) for op in ops if op.params["chained"].choice.config]
+    kernels += (_gemm_kernel(fused, arguments) for fused in plan.fused)
+    places = {op: place for place, op in enumerate(plan.graph.ops)}
+    return sorted(kernels, key=lambda kernel: places.get(kernel.op, 0)) if ops else kernels
 
 
 def _runs(around: Around) -> int:

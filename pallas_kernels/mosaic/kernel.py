@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.roles.producer import produce
 from pallas_kernels.tiling.tiler import oriented
 
 # Simulating few blocks makes each take several tiles, as they do on large arrays.
-_SIMULATED_CORES = 2
+SIMULATED_CORES = 2
 
 
 class MosaicKernel:
@@ -35,7 +35,7 @@ class MosaicKernel:
         fusion, lengths = repacked(fusion) if config.repack else (fusion, {})
         self.plan = plan = KernelPlan(oriented(fusion, config), config, device, lengths, interpret)
         if interpret:
-            plan.clusters = min(plan.clusters, _SIMULATED_CORES)
+            plan.clusters = min(plan.clusters, SIMULATED_CORES)
 
     @property
     def source(self) -> str:

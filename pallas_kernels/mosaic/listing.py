@@ -13,7 +13,7 @@ from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Node, P
 from analysis.ir.terms import Term, walk
 from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
 from pallas_kernels.mosaic.plan.tiles import Box, Tile, TileLoad
-from pallas_kernels.tiling.program import Assign, Bind, Loop, Statement, Store
+from pallas_kernels.tiling.program import Assign, Bind, Loop, Statement, Store, Variable
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
 _LONGEST = 60  # Characters of a subexpression that is not given a name.
@@ -71,6 +71,8 @@ class Speller:
                 return text
             case Accumulator(_, number):
                 return f"acc{number}"
+            case Variable(_, name):
+                return name
             case MatrixLoad(_, tile):
                 return f"ldmatrix(tile{tile})"
             case Load(_, array, address, guard):

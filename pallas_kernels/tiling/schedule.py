@@ -27,7 +27,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _choose(guard: Guard, then: Index, otherwise: Index, extent: int) -> Index:
+def choose(guard: Guard, then: Index, otherwise: Index, extent: int) -> Index:
     chosen = select(holding(guard), Position(I32, then), Position(I32, otherwise))
     return Index.of(Read(chosen, 0, extent - 1))
 
@@ -128,7 +128,7 @@ class Schedule:
         first, last = ((self._split + n) * steps // splits for n in (0, 1))
         count = last - first
         if self._ragged:
-            count = _choose(where([self._owned - 1]), count, ZERO, steps + 1)
+            count = choose(where([self._owned - 1]), count, ZERO, steps + 1)
         return ZERO, Index.of(extent), first, count
 
     def make_table(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -152,6 +152,6 @@ def _banded(place: Index, majors: int, minors: int, band: int) -> tuple[Index, I
         return major, minor
     whole = within(number, 0, majors // band)
     return (
-        _choose(whole, major, number * band + within_band % last, majors),
-        _choose(whole, minor, within_band // last, minors),
+        choose(whole, major, number * band + within_band % last, majors),
+        choose(whole, minor, within_band // last, minors),
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from analysis.dtypes import FP8
 from analysis.ir import pointers
+from analysis.ir.chain import is_short
 from analysis.ir.gemm import GemmFusion, Loop
 from analysis.ir.guard import ALWAYS, Guard, where, within
 from analysis.ir.index import ZERO, Index, Var, coordinate, substitute
@@ -117,4 +118,6 @@ def running_sums(fusion: GemmFusion) -> int:
 
 def lanes_of(term: Term) -> frozenset[str]:
     """The lanes of a block that a tiled term varies with."""
-    return frozenset({"i", "j"}) if "accumulator" in term.names else term.names & _BLOCK_LANES
+    if "accumulator" in term.names:
+        return frozenset({"i", "j"})
+    return frozenset(name for name in term.names if name in _BLOCK_LANES or is_short(name))

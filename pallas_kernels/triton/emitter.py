@@ -93,6 +93,7 @@ class Emitter:
                 case Loop(stretch=KLoop() as k):
                     self._k_loop(statement, k)
                 case Loop():
+                    self._hoist_loads(statement)
                     with self._repeating(statement):
                         self._run(statement.body)
         for guard, stores in branches(body).items():
@@ -112,6 +113,14 @@ class Emitter:
         bounds = f"{code(loop.first)}, {code(loop.first + loop.count)}"
         header = f"for {loop.counter} in range({bounds}):"
         return code.block(header, changing=[loop.counter, *map(register_name, loop.assigned)])
+
+    def _hoist_loads(self, loop: Loop) -> None:
+        """Triton hoists arithmetic out of a loop, but not the load of a left operand."""
+        bound = {loop.counter, *(s.name for s in loop.body if isinstance(s, Bind))}
+        for product in loop.body:
+            match product:
+                case Contract(_, Load() as lhs) if lhs.names.isdisjoint(bound):
+                    self._code(lhs)
 
     def _upright(self, product: Contract) -> Contract:
         """With the depth lane of the right operand running down."""

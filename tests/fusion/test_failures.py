@@ -105,7 +105,7 @@ def test_the_programs_own_error_comes_with_no_warning():
 
 
 def _bad_instruction(monkeypatch):
-    monkeypatch.setattr(mosaic_compat, "AWAIT_ALL", "no.such.instruction;")
+    monkeypatch.setattr(mosaic_compat, "ending_block", lambda wait: "no.such.instruction;")
     return taking("mosaic")
 
 

@@ -1,4 +1,4 @@
-"""ptxas must not use an accumulator before its wgmma has finished. See `compat.AWAIT_ALL`."""
+"""ptxas must not use an accumulator before its wgmma has finished. See `compat.ending_block`."""
 
 import dataclasses
 import importlib.util

@@ -17,13 +17,18 @@ memref_pointer = utils.memref_ptr
 constant: Any = arith.constant
 ForOp: Any = scf.ForOp
 
-# ptxas 13.0 merges two conversions of accumulators into one, forgets that it must follow the wait
-# for the products, and schedules it earlier: results are then wrong now and then. A branch that it
-# cannot decide ends the basic block at the wait, and nothing moves across that.
-AWAIT_ALL = (
-    "{ .reg .pred repeat; .reg .b32 time; again: wgmma.wait_group.sync.aligned 0; "
-    "mov.u32 time, %clock; setp.eq.u32 repeat, time, 0; @repeat bra.uni again; }"
-)
+
+def ending_block(wait: str) -> str:
+    """A wait for products, which nothing can move across.
+
+    ptxas 13.0 merges two conversions of accumulators into one, forgets that it must follow the
+    wait, and schedules it earlier: results are then wrong now and then. A branch that it cannot
+    decide ends the basic block at the wait.
+    """
+    return (
+        f"{{ .reg .pred repeat; .reg .b32 time; again: {wait} "
+        "mov.u32 time, %clock; setp.eq.u32 repeat, time, 0; @repeat bra.uni again; }"
+    )
 
 
 def read_only_ref() -> Any:

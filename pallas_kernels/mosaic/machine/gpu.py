@@ -315,7 +315,7 @@ class Gpu(Machine):
 
     def keep_registers(self, count: int) -> None:
         action = nvvm.SetMaxRegisterAction
-        nvvm.setmaxregister(count, action.increase if count > 168 else action.decrease)
+        nvvm.setmaxregister(count, action.increase if count > 96 else action.decrease)
 
     def _pinned(self, regs: Sequence[Reg]) -> list[Reg]:
         """The same registers, which LLVM may neither compute later nor use earlier than here."""
@@ -359,5 +359,6 @@ class Gpu(Machine):
         _ptx("wgmma.commit_group.sync.aligned;")
 
     def await_products(self, pending: int, totals: Sequence[Reg] = ()) -> list[Reg]:
-        _ptx(f"wgmma.wait_group.sync.aligned {pending};" if pending else compat.AWAIT_ALL)
+        wait = f"wgmma.wait_group.sync.aligned {pending};"
+        _ptx(compat.ending_block(wait) if totals else wait)
         return [self._pinned([total])[0] for total in totals]

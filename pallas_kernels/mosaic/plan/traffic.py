@@ -29,10 +29,10 @@ PANEL = 64  # Columns: a line of 16-bit elements.
 type Step = dict[tuple[Load, int], Layout]
 
 
-def runs(address: Index, columns: int) -> bool:
+def runs(address: Index, columns: int, lane: str = "j") -> bool:
     """Whether each 8 columns are adjacent in memory."""
     element = coordinate("element", 8)
-    address = substitute(address, {"j": coordinate("j", columns // 8) * 8 + element})
+    address = substitute(address, {lane: coordinate(lane, columns // 8) * 8 + element})
     return "element" not in (address - element).names
 
 

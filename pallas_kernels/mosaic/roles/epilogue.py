@@ -111,7 +111,7 @@ class Writeback:
         scope, plan = scope.nested(), self._plan
         m, panels = scope.machine, self._scopes(registers)
         top = self._top + m.thread // 32 * 16
-        staging = Staging(m, plan, top)
+        staging = Staging(m, plan.staging, top)
         loads = global_loads([store.value for store in stores])
         brought = [load for load in loads if load in plan.brought]
         own = [x for x in loads if x in plan.traffic.line_loads and x not in brought]
@@ -131,7 +131,7 @@ class Writeback:
             for store in stores:
                 memory = Memory(plan.first_output + store.buffer, store.value.dtype.itemsize)
                 if store in plan.traffic.line_stores:
-                    staging.store(panel, store, memory, block, first)
+                    staging.store(panel, store, memory, names["along"], first, self._width, block)
                 else:
                     at, mask = panel(store.address), panel.mask(store.guard)
                     m.store(memory, at, memory.itemsize, [panel(store.value)], mask)

@@ -21,12 +21,12 @@ from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.fragments import PAIRED
 from pallas_kernels.scalar import formats
-from pallas_kernels.tiling.program import Bind, Reduce, Statement
+from pallas_kernels.tiling.program import Bind, Reduce, Statement, Variable
 
 _FLOAT = {
     "add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn", "max": "max.NaN",
     "min": "min.NaN", "div": "div.full", "abs": "abs", "quick_exp2": "ex2.approx.ftz",
-    "quick_tanh": "tanh.approx", "quick_reciprocal": "rcp.approx.ftz",
+    "quick_tanh": "tanh.approx", "quick_reciprocal": "rcp.approx.ftz", "tf32": "cvt.rn.tf32",
 }  # fmt: skip
 
 
@@ -110,7 +110,10 @@ class Scope:
             tile: Tile = self.names["tiles"][load.array]
             width = tile.layout.width // size
             row, column = self(load.address // width), self(load.address % width)
-            at = tile.layout.address(self.names["stage"], row, column * size)
+            stage = (
+                self.names["stages"][load.array] if "stages" in self.names else self.names["stage"]
+            )
+            at = tile.layout.address(stage, row, column * size)
         else:
             at, memory = self(load.address), Memory(load.array, size)
         m, mask = self.machine, self.mask(load.guard)
@@ -148,6 +151,8 @@ class Scope:
                 return m.constant(term.value if dtype == BOOL else int(bits) % 2**32)
             case Accumulator(_, number):
                 return self.names["accumulator"](number)
+            case Variable(_, name):
+                return self.names[name]
             case Reduce():
                 return self._reduce(term)
             case Node() if self._is_paired(term):

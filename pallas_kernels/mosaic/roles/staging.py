@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from analysis.ir.nodes import Load
 from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join, static
-from pallas_kernels.mosaic.plan.routes import KernelPlan
 from pallas_kernels.mosaic.plan.tiles import Layout, contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, STAGING
 from pallas_kernels.mosaic.roles import fragments
@@ -36,9 +35,9 @@ def read_panel(layout: Layout, base: Reg, top: Reg | int) -> Reg:
 class Staging:
     """Turns fragments into whole lines and back, for a warp whose first row of a tile is `top`."""
 
-    def __init__(self, m: Machine, plan: KernelPlan, top: Reg) -> None:
-        self._machine, self._plan, self._top = m, plan, top
-        self._base = m.shared + (m.warpgroup * 4 + m.thread // 32) * STAGING.end + plan.staging
+    def __init__(self, m: Machine, offset: int, top: Reg) -> None:
+        self._machine, self._top = m, top
+        self._base = m.shared + (m.warpgroup * 4 + m.thread // 32) * STAGING.end + offset
 
     def _cells(self, size: int, count: int) -> tuple[Reg, Reg]:
         """Deals the lines to the lanes, as rows and columns of `count` elements of `size` bytes."""
@@ -49,8 +48,8 @@ class Staging:
             lane % across * count + static(range(0, columns, across * count), 1),
         )
 
-    def _at(self, scope: Scope, block: int, row: Reg, column: Reg) -> Scope:
-        return scope.bind(i=self._top + row + 64 * block, j=column, along=("", 0))
+    def _at(self, scope: Scope, block: int, row: Reg, column: Reg, lane: str = "j") -> Scope:
+        return scope.bind(i=self._top + row + 64 * block, along=("", 0), **{lane: column})
 
     def start_load(self, scope: Scope, load: Load, block: int, first: int) -> list[Reg]:
         """The thread's share of the lines of a panel."""
@@ -66,14 +65,23 @@ class Staging:
         m.synchronise_warp()
         return read_panel(STAGING, self._base, 0)
 
-    def store(self, scope: Scope, store: Store, memory: Memory, block: int, first: int) -> None:
-        """Stores the panel of `scope`, a line at a time."""
-        m, size, width = self._machine, memory.itemsize, self._plan.traffic.width
-        extent, columns = self._plan.config.block_n, LINE // size
+    def store(
+        self,
+        scope: Scope,
+        store: Store,
+        memory: Memory,
+        along: tuple[str, int],
+        first: int,
+        width: int,
+        block: int = 0,
+    ) -> None:
+        """Stores `width` columns of a lane, from `first`, a line at a time."""
+        m, size, (lane, extent) = self._machine, memory.itemsize, along
+        columns = LINE // size
         count = next(
             n
             for n in (8, 4, 2, 1)
-            if n * size <= 16 and contiguous(store.address, store.guard, "j", extent, n)
+            if n * size <= 16 and contiguous(store.address, store.guard, lane, extent, n)
         )
         row, column = self._cells(size, count)
         value = scope.pair(store.value) if size == 2 else scope(store.value)
@@ -81,7 +89,7 @@ class Staging:
         for start in range(0, width, columns):
             self._fill(value.take(0, start // 8, columns // 8), size)
             words = m.load(None, STAGING.address(self._base, row, column * size), count * size)
-            at = self._at(scope, block, row, column + (first + start))
+            at = self._at(scope, block, row, column + (first + start), lane)
             m.store(memory, at(store.address), count * size, words, at.mask(store.guard))
 
     def _fill(self, line: Reg, size: int) -> None:

@@ -1,0 +1,201 @@
+"""Reads the values around a plane as expressions, and decides how far to look through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+
+from analysis import dtypes
+from analysis.chains.plane import Plane, Sink, is_inner
+from analysis.dtypes import BF16, F16, F32, FP8, DType
+from analysis.grow.reader import Reader
+from analysis.ir.chain import Inner, along, short_axis
+from analysis.ir.guard import ALWAYS
+from analysis.ir.index import flatten, unflatten
+from analysis.ir.nodes import Apply, Load, Node, convert, unwidened
+from analysis.ir.simplify import simplified
+from analysis.ir.terms import find
+from analysis.program.graph import Op, Value
+from analysis.reasons import Refusal
+from analysis.rules import elementwise, products, support
+from analysis.rules.movement import Coordinates
+
+# Movements that leave an array's rows as runs in memory.
+_VIEWS = elementwise.IDENTITIES | {
+    "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "tile",
+}  # fmt: skip
+# What is worth repeating for every score, though XLA could compute a smaller array of it once.
+_CHEAP = _VIEWS | {
+    "iota", "convert_element_type", "select_n", "and", "or", "not", "add", "sub", "mul", "neg",
+    "abs", "max", "min", *elementwise.COMPARISONS,
+}  # fmt: skip
+_MAX_DEPTH, _MAX_READS = 64, 2000
+
+type Special = Callable[[Value, Coordinates], Node | None]
+
+
+def as_type(node: Node, dtype: DType) -> Node:
+    """An f32 `node` as a value of `dtype` that has not been rounded yet."""
+    return node if node.dtype == dtype else Apply(dtype, "product", (node,), ())
+
+
+def widened(node: Node) -> Node:
+    return simplified(convert(node, F32))
+
+
+class _Accepted:
+    def __init__(self, test: Callable[[Op], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, op: object) -> bool:
+        fits = isinstance(op, Op) and op.name in support.RECOMPUTABLE and not support.obstacle(op)
+        return fits and isinstance(op, Op) and self._test(op)
+
+
+class ChainReader(Reader):
+    """Looks through the operations that pass `test`. `special` may read any value itself."""
+
+    def __init__(
+        self, reading: Reading, test: Callable[[Op], bool], special: Special = lambda *_: None
+    ) -> None:
+        super().__init__(_Accepted(test), reading.number)
+        self._reading, self._special = reading, special
+        self._depth = self._reads = 0
+
+    def _define(self, value: Value, at: Coordinates) -> Node:
+        self._reads += 1
+        if self._reads > _MAX_READS:
+            raise Refusal("the work between its products is too much for one kernel")
+        if self._depth > _MAX_DEPTH and value.scalar is None:
+            return self._reading.load(value, at)
+        self._depth += 1
+        node = self._special(value, at) or simplified(super()._define(value, at))
+        self._depth -= 1
+        if value.op is not None and node is not self._reading.load(value, at, numbered=False):
+            self._reading.absorbed[value.op] = None
+        return node
+
+
+class Reading:
+    """The expressions of one plane's sinks. A `Load` names an array by its place in `values`.
+
+    Attributes:
+        absorbed: the operations that were looked through.
+        wide: for each 16-bit statistic, its unrounded twin. Scores are never rounded, so kernels
+            pass the twin between them: the greatest score of a row then still equals it.
+        exact: whether a product asked for full f32.
+    """
+
+    def __init__(self, plane: Plane) -> None:
+        self.plane, self.values, self.exact = plane, list[Value](), False
+        self.absorbed: dict[Op, None] = {}
+        self._numbers: dict[Value, int] = {}
+        statistics = [sink.op.output for sink in plane.sinks if sink.is_statistic]
+        self.wide = {
+            value: value if value.dtype == F32 else Value(value.aval.update(dtype=F32), value.shape)
+            for value in statistics
+        }
+        self._row_values = self._following(statistics)
+        self._sides: tuple[frozenset[str], ...] = ()
+        self.operand = ChainReader(self, lambda op: op.name in _VIEWS)
+        self.score = ChainReader(self, self._is_repeated, self._special)
+        self.score(*next(iter(plane.at.items())))
+
+    def number(self, value: Value) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self.values)
+            self.values.append(value)
+        return self._numbers[value]
+
+    def load(self, value: Value, at: Coordinates, numbered: bool = True) -> Load:
+        number = self.number(value) if numbered else self._numbers.get(value, -1)
+        return Load(value.dtype, number, flatten(at, value.shape), ALWAYS)
+
+    def loaded(self, roots: object) -> list[Value]:
+        return list(dict.fromkeys(self.values[load.array] for load in find(roots, Load)))
+
+    def source(self, load: Load) -> tuple[Value, Coordinates]:
+        value = self.values[load.array]
+        return value, unflatten(load.address, value.shape)
+
+    def _following(self, statistics: Iterable[Value]) -> set[Op]:
+        """The elementwise work on a row's statistics."""
+        found: set[Op] = set()
+        pending = list(statistics)
+        for value in pending:
+            for op in value.users:
+                is_new = op.name in support.RECOMPUTABLE and op not in found
+                if is_new and op.output not in self.plane.at and len(found) < _MAX_DEPTH:
+                    found.add(op)
+                    pending.append(op.output)
+        return found
+
+    def _is_repeated(self, op: Op) -> bool:
+        return op.output.size >= self.plane.size or op.name in _CHEAP or op in self._row_values
+
+    def beside_result(self, made: Container[Value]) -> ChainReader:
+        """A reader for an epilogue's other operands. Kernels make the values in `made`."""
+        return ChainReader(
+            self, lambda op: op.output not in made and self._is_in_epilogue(op), self._statistic
+        )
+
+    def _is_in_epilogue(self, op: Op) -> bool:
+        is_private = len(op.output.users) == 1 and not op.output.returned
+        is_unary = sum(value.size > 1 for value in op.inputs) == 1
+        is_own = op.name in elementwise.NAMES and is_private and is_unary
+        return op.name in _VIEWS or op in self._row_values or is_own
+
+    def _statistic(self, value: Value, at: Coordinates) -> Node | None:
+        return as_type(self.load(self.wide[value], at), value.dtype) if value in self.wide else None
+
+    def _special(self, value: Value, at: Coordinates) -> Node | None:
+        op, is_seed = value.op, value is self.plane.seed.output
+        if op is None or not is_inner(op) or (value.size != self.plane.size and not is_seed):
+            return self._statistic(value, at)
+        inner = self.inner(op, at, self.operand)
+        sides = inner.lhs.names - {inner.axis}, inner.rhs.names - {inner.axis}
+        self._sides = self._sides or sides
+        # Another product joins in if its operands are a tile's rows and columns too.
+        if not any(a <= self._sides[0] and b <= self._sides[1] for a, b in (sides, sides[::-1])):
+            return None
+        return as_type(inner, value.dtype)
+
+    def inner(self, op: Op, at: Coordinates, read: Reader, nesting: int = 0) -> Inner:
+        axes = products.axes(op)
+        axis = short_axis(axes.extent("k"), nesting)
+        place = {name: axes.join(name, at) for name in "bmn"} | {"k": along(axis)}
+        lhs = read(op.inputs[0], axes.locate(axes.lhs, place))
+        rhs = read(op.inputs[1], axes.locate(axes.rhs, place))
+        lhs, rhs = self._operands(op, lhs, rhs)
+        return Inner(F32, lhs, rhs, axis)
+
+    def _operands(self, op: Op, lhs: Node, rhs: Node) -> list[Node]:
+        operands, _, exact = products.arithmetic(op, [lhs, rhs], 1)
+        self.exact |= exact
+        return [convert(x, F16) if x.dtype in FP8 else x for x in operands]
+
+    def terms(self, sink: Sink) -> tuple[Node, Node | None]:
+        """What a sink sums: a weight, and for a product the values that it weighs."""
+        weight = self.score(sink.value, sink.at)
+        if sink.matrix is None:
+            return weight, None
+        values = self.operand(*sink.matrix)
+        if not sink.axis:
+            return widened(weight) * widened(values), None
+        operand = self._operands(sink.op, weight, values)[1]
+        narrow = unwidened(values)
+        if operand.dtype == F32 and narrow.dtype == BF16 and _ends_in_16_bits(sink.op.output):
+            # The contract lets an f32 cotangent enter as bf16, unless the program forbids it.
+            return weight, operand if self.exact else narrow
+        return weight, operand
+
+
+def _ends_in_16_bits(value: Value, depth: int = 8) -> bool:
+    """Whether every use of `value` is soon rounded to 16 bits."""
+    if dtypes.bits(value.dtype) <= 16:
+        return dtypes.is_float(value.dtype)
+    passes_on = all(
+        op.name in support.RECOMPUTABLE or op.name == "reduce_sum" for op in value.users
+    )
+    if value.returned or not depth or not passes_on:
+        return False
+    return all(_ends_in_16_bits(op.output, depth - 1) for op in value.users)

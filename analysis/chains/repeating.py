@@ -1,0 +1,96 @@
+"""What a backward pass may compute again, because a chain will keep it out of memory there too.
+
+A forward pass then saves a product's operands, a row's statistics and the chain's result, and no
+array of the scores' size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax
+
+from analysis.chains.plane import REGROUPINGS, Plane, is_inner
+from analysis.program.graph import Op, Value, evaluate
+from analysis.program.witness import witness
+from analysis.reasons import Refusal
+from analysis.rules import elementwise, support
+
+
+@dataclasses.dataclass
+class Repeatable:
+    """Attributes:
+    ops: the products that make scores, and the work on them.
+    operands: what those products read. Both passes must see the same bits of it.
+    tied: statistics that scores are compared with. A saved one might equal no recomputed score.
+    results: for each chain's result, the operations from its weights on.
+    """
+
+    ops: set[Op] = dataclasses.field(default_factory=set)
+    operands: list[Value] = dataclasses.field(default_factory=list)
+    tied: set[Value] = dataclasses.field(default_factory=set)
+    results: dict[Value, tuple[Value, list[Op]]] = dataclasses.field(default_factory=dict)
+
+    def add(self, plane: Plane) -> None:
+        own = {value.op for value in plane.at if value.op}
+        self.ops |= own
+        self.operands += plane.seed.inputs
+        statistics = [sink.op for sink in plane.sinks if sink.is_statistic]
+        row_values = _with_followers(op.output for op in statistics) - plane.at.keys()
+        self.ops.update(value.op for value in row_values if value.op and value.op not in statistics)
+        if any(op.name in elementwise.COMPARISONS for op in own):
+            self.ops.update(statistics)
+            self.tied |= row_values
+        for sink in (sink for sink in plane.sinks if sink.axis and statistics):
+            path = [sink.op]
+            while len(users := path[-1].output.users) == 1 and users[0].name in REGROUPINGS:
+                if path[-1].output.returned or users[0].output.size != sink.op.output.size:
+                    break
+                path.append(users[0])
+            self.results[path[-1].output] = sink.value, path
+
+    def witnessed(self, repeated: Sequence[Op]) -> list[Value]:
+        """The results whose weights a backward pass rebuilds, and which it should have too."""
+        rebuilt = {value for op in repeated for value in op.outputs}
+        return [result for result, (weights, _) in self.results.items() if weights in rebuilt]
+
+    def noted(
+        self, known: dict[Value, jax.Array], results: Iterable[Value]
+    ) -> dict[Value, jax.Array]:
+        """`known`, with a `witness` of each of `results` on the weights that made it."""
+        known = dict(known)
+        for result in results:
+            weights, path = self.results[result]
+            given = {v: known.get(v, v.constant) for v in path[0].inputs}
+            if all(array is not None for array in given.values()):
+                (recomputed,) = evaluate(path, given, [result])
+                known[weights] = witness(known[weights], recomputed, known[result])
+        return known
+
+
+def _with_followers(values: Iterable[Value]) -> set[Value]:
+    found = list(values)
+    for value in found:
+        small = (op for op in value.users if op.name in support.RECOMPUTABLE)
+        found += (op.output for op in small if op.output not in found and len(found) < 256)
+    return set(found)
+
+
+def _is_chain_backwards(plane: Plane) -> bool:
+    """Whether the plane's gradient will be chains: a softmax before a product, or a large plane."""
+    has_maximum = any(sink.op.name == "reduce_max" for sink in plane.sinks)
+    is_consumed = any(sink.matrix for sink in plane.sinks)
+    if plane.before:
+        return False
+    return (has_maximum and is_consumed) or (plane.is_expanding and (has_maximum or is_consumed))
+
+
+def repeatable(ops: Iterable[Op]) -> Repeatable:
+    found = Repeatable()
+    for op in filter(is_inner, ops):
+        with contextlib.suppress(Refusal):
+            if _is_chain_backwards(plane := Plane(op)):
+                found.add(plane)
+    return found

@@ -1,0 +1,211 @@
+"""Gathers a plane's sinks into sweeps. A sweep computes every score once, and is one kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+from analysis import dtypes
+from analysis.chains import online
+from analysis.chains.plane import REDUCTIONS, REGROUPINGS, Sink, follow
+from analysis.chains.reading import Reading, as_type, widened
+from analysis.dtypes import F32
+from analysis.grow.reader import apply, operand_coordinates
+from analysis.ir.chain import MAX_WIDTH, Total, extent_of
+from analysis.ir.nodes import Load, Node
+from analysis.ir.simplify import replaced, simplified
+from analysis.ir.terms import find
+from analysis.program.graph import Op, Value
+from analysis.rules import elementwise
+from analysis.rules.movement import Coordinates
+
+_MAX_EPILOGUE = 32
+_MAX_SPAN = 1000  # Operations between two sinks of a sweep. It keeps planning linear.
+
+
+class Order:
+    """Where each operation stands in the program, and which stretches have become one kernel."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self.position = {op: i for i, op in enumerate(ops)}
+        self.spans: list[tuple[int, int]] = []
+
+    def horizon(self, position: int) -> int:
+        """Nothing before this can depend on the operation at `position`."""
+        for first, last in sorted(self.spans, reverse=True):
+            if first < position <= last:
+                position = first
+        return position
+
+
+@dataclasses.dataclass(eq=False)
+class Sweep:
+    """Sinks that sum over the digits `over`.
+
+    Attributes:
+        results: each value that it can make, with its coordinates.
+        statistics: what it puts in the place of a load of one of its own statistics.
+        maxima: the values whose maximum it finds.
+        ops: its sinks, and the operations of their epilogues.
+    """
+
+    over: frozenset[str]
+    first: int
+    results: dict[Value, tuple[Node, Coordinates]] = dataclasses.field(default_factory=dict)
+    statistics: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    maxima: dict[Node, Total] = dataclasses.field(default_factory=dict)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node, _ in self.results.values()]
+
+    def is_pending(self, node: Node) -> bool:
+        return any(load in self.statistics for load in find(node, Load))
+
+
+def _onward(value: Value, at: Coordinates) -> Iterator[tuple[Op, Coordinates]]:
+    """The operations after `value`, for as long as each is the only user of the one before."""
+    for _ in range(_MAX_EPILOGUE):
+        if value.returned or len(set(value.users)) != 1:
+            return
+        op = value.users[0]
+        place = follow(op, value, at)
+        if place is None or dtypes.bits(op.output.dtype) < 8:
+            return
+        yield op, place
+        value, at = op.output, place
+
+
+class Sweeps:
+    """The sweeps of one plane, in an order in which they can run."""
+
+    def __init__(self, reading: Reading, order: Order, witnessed: Mapping[Value, Value]) -> None:
+        self._reading, self._order = reading, order
+        self.all: list[Sweep] = []
+        self._owner: dict[Value, Sweep] = {}
+        sinks = sorted(reading.plane.sinks, key=lambda sink: order.position[sink.op])
+        totals = {sink: self._total(sink) for sink in sinks}
+        products = list(self._finished_products(totals, witnessed))
+        closed = {sink: self._closed(sink, totals[sink], products) for sink in sinks}
+        for sink in sinks:
+            if node := closed[sink]:
+                self._add(self._start(sink, frozenset()), sink, node)
+            else:
+                self._place(sink, totals[sink])
+        for sink in sinks:
+            if sink.matrix:
+                self._follow_result(sink.op.output)
+
+    def _total(self, sink: Sink) -> Node:
+        weight, values = self._reading.terms(sink)
+        if sink.is_store:
+            return weight
+        op, over = REDUCTIONS.get(sink.op.name, "add"), tuple(sorted(sink.over))
+        return Total(F32, op, widened(weight), values, sink.axis, over)
+
+    def _finished_products(
+        self, totals: Mapping[Sink, Node], witnessed: Mapping[Value, Value]
+    ) -> Iterator[tuple[int, Node, Load]]:
+        """Each product of the plane that is in memory: from where on, its total, and its load."""
+        reading = self._reading
+        for recomputed, saved in witnessed.items():
+            if not (saved.op and saved.op.dead) and (found := reading.plane.recalled(recomputed)):
+                yield -1, self._total(found[0]), reading.load(saved, found[1])
+        for sink in (sink for sink in totals if sink.axis):
+            value, at = sink.op.output, sink.place
+            for op, place in _onward(value, at):
+                if op.name not in REGROUPINGS | elementwise.IDENTITIES:
+                    break
+                value, at = op.output, place
+            yield self._order.position[sink.op], totals[sink], reading.load(value, at)
+
+    def _closed(
+        self, sink: Sink, total: Node, products: Iterable[tuple[int, Node, Load]]
+    ) -> Node | None:
+        """A sum that needs no sweep, because an earlier product has done its work."""
+        if not isinstance(total, Total) or total.op != "add" or total.values:
+            return None
+        for position, product, result in products:
+            is_earlier = position < self._order.position[sink.op]
+            if not (is_earlier and isinstance(product, Total) and product.over == total.over):
+                continue
+            if node := online.through_product(total.weight, product, result):
+                return node
+        return None
+
+    def _start(self, sink: Sink, over: frozenset[str]) -> Sweep:
+        self.all.append(Sweep(over, self._order.position[sink.op]))
+        return self.all[-1]
+
+    def _place(self, sink: Sink, total: Node) -> None:
+        """Adds a sink to the first sweep that can take it."""
+        for sweep in self.all:
+            if not isinstance(total, Total) or sweep.over != sink.over:
+                continue
+            widths = [t.axis for t in find([total, *sweep.nodes], Total) if t.values]
+            is_near = self._order.position[sink.op] - sweep.first < _MAX_SPAN
+            if sum(map(extent_of, widths)) > MAX_WIDTH or not is_near:
+                continue
+            node: Node | None = total
+            if sweep.is_pending(total):
+                can_move = total.op == "add" and not (
+                    total.values and sweep.is_pending(total.values)
+                )
+                node = online.carried(total, sweep.is_pending, sweep.maxima) if can_move else None
+            if node and (node := self._within(sweep, node)):
+                return self._add(sweep, sink, node)
+        return self._add(self._start(sink, sink.over), sink, total)
+
+    def _within(self, sweep: Sweep, node: Node) -> Node | None:
+        """`node` in terms of the sweep's own totals, unless it needs the sweep to have finished."""
+        node = replaced(node, sweep.statistics)
+        position, horizon = self._order.position, self._order.horizon(sweep.first)
+        pending = self._reading.loaded(node)
+        seen = set(pending)
+        for value in pending:
+            if owner := self._owner.get(value):
+                if owner is sweep:
+                    return None
+                sources = self._reading.loaded(owner.nodes)
+            else:
+                sources = value.op.inputs if value.op and position[value.op] >= horizon else []
+            pending += (source for source in dict.fromkeys(sources) if source not in seen)
+            seen.update(sources)
+        return node
+
+    def _add(self, sweep: Sweep, sink: Sink, node: Node) -> None:
+        reading, value, at = self._reading, sink.op.output, sink.place
+        sweep.ops.append(sink.op)
+        self._order.spans.append((sweep.first, self._order.position[sink.op]))
+        if sink.is_statistic:
+            twin = reading.wide[value]
+            sweep.results[twin], self._owner[twin] = (node, at), sweep
+            sweep.statistics[reading.load(twin, at)] = node
+            if isinstance(node, Total) and node.op == "max":
+                sweep.maxima[node.weight] = node
+        node = node if sink.is_store else as_type(node, value.dtype)
+        sweep.results[value], self._owner[value] = (node, at), sweep
+
+    def _follow_result(self, value: Value) -> None:
+        """Takes a product's result as far as it goes by regrouping and elementwise work."""
+        reading, sweep = self._reading, self._owner[value]
+        loaded = reading.loaded([other.nodes for other in self.all])
+        node, at = sweep.results.pop(value)
+        for op, place in _onward(value, at):
+            if value in loaded or op.output in reading.plane.at or op.output in self._owner:
+                break
+            if op.name not in REGROUPINGS:
+                read = reading.beside_result(self._owner)
+                others = {
+                    v: read(v, operand_coordinates(v, at)) for v in op.inputs if v is not value
+                }
+                args = {v: self._within(sweep, other) for v, other in others.items()}
+                if not all(args.values()):
+                    break
+                node = simplified(apply(op, [args.get(v) or node for v in op.inputs]))
+            sweep.ops.append(op)
+            self._order.spans.append((sweep.first, self._order.position[op]))
+            value, at = op.output, place
+            self._owner[value] = sweep
+        sweep.results[value] = node, at

@@ -1,0 +1,161 @@
+"""The table that tells each tile of rows which tiles of columns to visit.
+
+A tile of scores is of one of three kinds:
+
+- *skipped*, where no total gains anything;
+- *interior*, wholly inside every mask, where a cheaper program serves;
+- *edge*, for all others, computed as written.
+
+A row of the table is a header, and then the tiles: edge, interior, skipped. Rows with the most work
+come first, so that the SMs finish together. Where masks are data XLA computes the table on the
+device, and otherwise it is a constant.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from analysis.dtypes import I32
+from analysis.ir.chain import Chain, Decay, Inner, Total
+from analysis.ir.gemm import Array
+from analysis.ir.nodes import Load, Node, constant
+from analysis.ir.terms import find, rewrite
+from pallas_kernels.chains import lowering
+from pallas_kernels.chains.dense import Dense, Values
+from pallas_kernels.chains.intervals import Intervals, is_worth_reading
+from pallas_kernels.config import ChainConfig
+from pallas_kernels.tiling.schedule import ceil_div
+
+# The header: the tile of rows, and how many tiles are edge, interior, and of any kind.
+TILE, EDGE, INTERIOR, EVERY, HEADER = range(5)
+_MOST_ENTRIES = 1 << 20  # Beyond this, one table serves the whole batch.
+
+
+def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
+    """No bound looks inside a product."""
+    blank = {inner: constant(1, inner.dtype) for inner in find(roots, Inner)}
+    return find(rewrite(tuple(roots), blank.get), Load)
+
+
+class TileTable:
+    """The table of a chain whose lowered totals are `totals`.
+
+    Attributes:
+        assumed: the conditions that interior tiles need not compute, with their values.
+        digits: the digits of the batch that have tables of their own.
+        rows: the rows of each such table. It is 1 if all tiles of rows visit the same tiles.
+    """
+
+    def __init__(self, chain: Chain, totals: Sequence[Total], config: ChainConfig) -> None:
+        self._chain, self._config = chain, config
+        self._totals = [total for total in totals if total.op != "any"]
+        weights = [total.weight for total in self._totals]
+        self._slopes = {decay.value: decay.slope for decay in find(weights, Decay)}
+        self.assumed = {
+            condition: value
+            for condition, value in lowering.masks(weights).items()
+            if is_worth_reading(condition, chain)
+        }
+        exponentials = lowering.shifts(weights).values()
+        self._limits = {shift: lowering.SHIFT_BOUND / slope for _, shift, slope in exponentials}
+        self._bounded = [x.apply("abs").compare("le", limit) for x, limit in self._limits.items()]
+        scores = [*self.assumed, *self._slopes, *(value for value, _, _ in exponentials)]
+        data = [x for x in _loads_beside_products(scores) if is_worth_reading(x, chain)]
+        self._is_masked = bool(self.assumed or data)
+        self._is_static = not data
+
+        self._tiles = ceil_div(chain.m, config.block_m), ceil_div(chain.n, config.block_n)
+        varying = frozenset().union(*(x.names for x in (*data, *self.assumed)))
+        self.rows = self._tiles[0] if "m" in varying or (data and self._bounded) else 1
+        self.digits = {name: size for name, size in chain.batch_digits.items() if name in varying}
+        if self.array.size > _MOST_ENTRIES:
+            self.digits = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return self._is_masked or bool(self._bounded) or self._config.split > 1
+
+    @property
+    def array(self) -> Array:
+        row = HEADER + self._tiles[1]
+        return Array((*self.digits.values(), self.rows, self._config.split, row), I32)
+
+    def _kinds(self, inputs: Sequence[jax.Array], xp: ModuleType) -> Values:
+        """0 for an edge tile, 1 for an interior one and 2 for one that is skipped."""
+        blocks = {"m": self._config.block_m, "n": self._config.block_n}
+        bounds = Intervals(self._chain, blocks, self.digits, inputs, xp)
+        conditions: Mapping[Node, bool] = self.assumed | dict.fromkeys(self._bounded, True)
+        if self._is_static:
+            conditions = self.assumed
+            for shift, limit in self._limits.items():
+                bounds.assume(shift, -limit, limit)
+        whole = (xp.arange(self._tiles[1]) + 1) * self._config.block_n <= self._chain.n
+        inside = [bounds.is_always(condition, value) for condition, value in conditions.items()]
+        gains_nothing = [
+            bounds.vanishes(total.weight)
+            if total.op == "add"
+            else bounds.is_far_below(total.weight, self._slopes.get(total.weight, 1))
+            for total in self._totals
+            if self._is_masked
+        ]
+        interior = functools.reduce(operator.and_, inside, whole).astype(np.int32)
+        skipped = functools.reduce(operator.and_, gains_nothing) if gains_nothing else False
+        kinds = xp.where(skipped, np.int32(2), interior)
+        if self.rows == 1 and kinds.ndim > 1:
+            kinds = kinds.min(-2, keepdims=True)
+        return xp.broadcast_to(kinds, (*self.digits.values(), self.rows, self._tiles[1]))
+
+    @functools.cached_property
+    def skipped_share(self) -> float | None:
+        """None where data decides. Shifts are taken to be within their bound."""
+        if not self._is_masked:
+            return 0.0
+        if not self._is_static:
+            return None
+        with np.errstate(all="ignore"):
+            return float(np.mean(self._kinds((), np) == 2))
+
+    def compute(self, inputs: Sequence[jax.Array]) -> jax.Array:
+        split = self._config.split
+        with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
+            if not self._is_static:
+                with jax.numpy_dtype_promotion("standard"):
+                    return jnp.asarray(_table(self._kinds(inputs, jnp), split, jnp), I32)
+            kinds = self._kinds((), np)
+            table = jnp.asarray(_table(kinds, split, np), I32)
+        if not self._bounded:
+            return table
+        # The constant table holds if every shift is within its bound. If not, all tiles are edges.
+        dense = Dense(self._chain.extents, inputs)
+        holds = functools.reduce(operator.and_, (dense(x).all() for x in self._bounded))
+        return jnp.where(holds, table, jnp.asarray(_table(np.zeros_like(kinds), split, np), I32))
+
+
+def _table(kinds: Values, split: int, xp: ModuleType) -> Values:
+    edge, live = ((kinds < kind).sum(-1, keepdims=True, dtype=np.int32) for kind in (1, 2))
+    count, tiles = kinds.shape[-1], xp.argsort(kinds, -1, stable=True)
+    # Blocks that share a row take its tiles in turn. Those that would get none stay out.
+    share, blocks = xp.arange(split)[:, None], xp.clip(live, 1, split)[..., None]
+
+    def among(first: Values | int) -> Values:
+        """How many of a row's `first` tiles each block takes."""
+        return xp.where(share < blocks, (first - share + blocks - 1) // blocks, 0)
+
+    tiles = tiles[..., None, :]
+    if split > 1:
+        places = xp.minimum(xp.arange(count) * blocks + share, count - 1)
+        tiles = xp.take_along_axis(tiles, places, -1)
+    edges, lives = among(edge[..., None]), among(live[..., None])
+    numbers = xp.broadcast_to(xp.arange(kinds.shape[-2])[:, None, None], edges.shape)
+    table = xp.concatenate([numbers, edges, lives - edges, among(count), tiles], -1)
+    if math.prod(live.shape[-2:]) == 1:
+        return table
+    return xp.take_along_axis(table, xp.argsort(-live, -2, stable=True)[..., None], -3)

@@ -1,0 +1,1 @@
+"""Tests of products that feed products, from the analysis to both kernels."""

@@ -1,0 +1,184 @@
+"""A product that feeds a product is one kernel, however it is spelt."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fusion
+from tests.support import harness
+from tests.support.attention import F32, causal, check, gap, mix, mostly_triton, qkv, scores
+from tests.support.harness import on_each_backend
+
+
+def by_hand(s):
+    e = jnp.exp(s - s.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def with_sink(s):
+    top = jnp.maximum(s.max(-1, keepdims=True), 1.5)
+    e = jnp.exp(s - top)
+    return e * (1 / (e.sum(-1, keepdims=True) + jnp.exp(1.5 - top)))
+
+
+def tempered(s):
+    e = jnp.exp2((s - s.max(-1, keepdims=True)) / 0.3)
+    return e / e.sum(-1, keepdims=True)
+
+
+WEIGHTS = {
+    "by_hand": by_hand,
+    "logsumexp": lambda s: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True)),
+    "log_softmax": lambda s: jnp.exp(jax.nn.log_softmax(s)),
+    "extra_term": with_sink,
+    "shifted_then_scaled": tempered,
+    "bf16": lambda s: jax.nn.softmax(s.astype(jnp.bfloat16)),
+    "capped": lambda s: jax.nn.softmax(5 * jnp.tanh(s / 5)),
+    "over_its_sum": lambda s: jnp.square(s) / jnp.square(s).sum(-1, keepdims=True),
+    "over_its_maximum": lambda s: s / jnp.abs(s).max(-1, keepdims=True),
+    "no_softmax": jax.nn.sigmoid,
+}
+
+
+@mostly_triton
+@pytest.mark.parametrize("weigh", WEIGHTS.values(), ids=WEIGHTS)
+def test_a_row_is_normalised_online(weigh, backend):
+    check(lambda q, k, v: mix(weigh(scores(q, k)), v), qkv(), backend=backend)
+
+
+def keys_in_the_middle(q, k, v):
+    s = jnp.einsum("tgrd,sgd->tsgr", q.reshape(70, 2, 2, 24), k)
+    return jnp.einsum("tsgr,sgd->tgrd", jax.nn.softmax(s.astype(F32), 1).astype(v.dtype), v)
+
+
+def heads_regrouped(q, k, v):
+    s = jnp.einsum("thd,shd->hts", q, jnp.repeat(k, 2, 1), preferred_element_type=F32)
+    weights = jax.nn.softmax(s).astype(v.dtype).reshape(2, 2, 70, 130)
+    return jnp.einsum("grts,sgd->tgrd", weights, v)
+
+
+def library(q, k, v):
+    return jax.nn.dot_product_attention(q, k, k, local_window_size=(40, 9))
+
+
+@mostly_triton
+@pytest.mark.parametrize("fn", [keys_in_the_middle, heads_regrouped, library])
+def test_shared_heads_in_any_order(fn, backend):
+    check(fn, "bf16[70,4,24] bf16[130,2,24] bf16[130,2,40]", backend=backend)
+
+
+@on_each_backend
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
+def test_each_type_at_odd_extents(dtype, backend):
+    check(causal, qkv(t=131, s=131, d=72, dtype=dtype), backend=backend)
+
+
+@on_each_backend
+def test_biases_and_a_gate(backend):
+    def fn(q, k, v, pair, per_key, slope, gate):
+        s = scores(q, k) + pair + per_key[:, None] - slope[:, None, None] * jnp.abs(gap(q, k))
+        return mix(jax.nn.softmax(s), v) * jax.nn.sigmoid(gate)
+
+    check(fn, qkv("2,", s=136), "bf16[70,136] f32[2,136] f32[2]<2 bf16[2,70,32]", backend=backend)
+
+
+@on_each_backend
+def test_an_mlp_of_four_layers(backend):
+    def fn(x, a, b, bias, c, head):
+        return jnp.tanh(jnp.tanh(jnp.tanh(x @ a / 8) @ b / 8 + bias) @ c / 8) @ head
+
+    specs = "bf16[150,40] bf16[40,64] bf16[64,24] bf16[24] bf16[24,64] bf16[64,5]"
+    assert check(fn, specs, backend=backend).kernel.gemm.products == 4
+
+
+def gated_by_halves(x, w, bias, down):
+    gate, up = jnp.split(x @ w + bias, 2, -1)
+    return (jax.nn.silu(gate / 4) * up) @ down
+
+
+def gated_by_two(x, w, bias, down):
+    return (jax.nn.gelu(x @ w[:, :96] / 4) * (x @ w[:, 96:])) @ down
+
+
+@mostly_triton
+@pytest.mark.parametrize("fn", [gated_by_halves, gated_by_two])
+def test_a_gated_mlp(fn, backend):
+    check(fn, "bf16[70,32] bf16[32,192] bf16[192] bf16[96,32]", backend=backend)
+
+
+@mostly_triton
+def test_a_kernel_matrix_times_one_vector(backend):
+    def fn(x, y, v):
+        return jnp.exp(-jnp.square(x @ y.T / 8)) @ v
+
+    check(fn, "f32[70,5] f32[150,5] f32[150]", backend=backend)
+
+
+@on_each_backend
+def test_decoding_splits_a_quantised_cache(backend):
+    def fn(q, k, k_scale, v, v_scale, lengths):
+        s = scores(q, k.astype(q.dtype) * k_scale / 64)
+        filled = jnp.arange(400) < lengths[:, None, None]
+        return mix(jax.nn.softmax(s, where=filled), v.astype(q.dtype) * v_scale)
+
+    specs = "bf16[3,4,32] s8[3,400,32] bf16[3,400,1] s8[3,400,32] bf16[3,400,1]"
+    kernel = check(fn, specs, np.int32([0, 70, 400]), backend=backend, split=3).kernel
+    assert set(kernel.arguments) == set(range(6))
+
+
+@mostly_triton
+def test_decoding_gathers_its_pages(backend):
+    def fn(q, k, v, pages):
+        k, v = (x[pages].reshape(2, 160, 32) for x in (k, v))
+        return mix(jax.nn.softmax(scores(q, k)), v)
+
+    specs = "bf16[2,4,32] bf16[30,16,32] bf16[30,16,32] s32[2,10]<30"
+    assert set(check(fn, specs, backend=backend).kernel.arguments) == set(range(4))
+
+
+@mostly_triton
+def test_weights_that_are_returned_agree_with_the_statistics(backend):
+    def fn(q, k, v):
+        weights = jax.nn.softmax(scores(q, k) * 100)
+        return mix(weights, v), weights
+
+    _, weights = check(fn, qkv(), backend=backend, kernels=2).result
+    np.testing.assert_allclose(weights.sum(1), 1, 1e-4)
+
+
+KNOBS = [
+    {"block_m": 128, "pingpong": True, "overlap": True, "stages": 2},
+    {"block_m": 192, "block_n": 32, "pingpong": True, "overlap": False, "stages": 3},
+    {"block_m": 64, "block_n": 128, "pingpong": False, "overlap": True, "split": 2},
+]
+
+
+@pytest.mark.parametrize("knobs", KNOBS, ids=str)
+def test_no_knob_of_mosaic_changes_the_result(knobs):
+    check(causal, qkv(t=390, s=260, d=16), backend="mosaic", **knobs)
+
+
+def test_the_attention_layers_of_flax_and_equinox():
+    x = jax.random.normal(jax.random.key(0), (300, 512))
+    linen = nn.MultiHeadDotProductAttention(8)
+    params = jax.eval_shape(linen.init, jax.random.key(1), x)
+    module = eqx.nn.MultiheadAttention(8, 512, key=jax.random.key(2))
+    for report in (
+        fusion.explain(linen.apply, params, x, mask=nn.make_causal_mask(x[:, 0]), backend="triton"),
+        fusion.explain(lambda m, x: m(x, x, x), module, x, backend="triton"),
+    ):
+        assert sorted(len(kernel.products) for kernel in report.fusions) == [1, 1, 1, 1, 2]
+
+
+def test_a_wide_layer_says_why_it_is_no_chain():
+    def fn(x, up, down):
+        hidden = jnp.tanh(x @ up)
+        return hidden @ down, hidden
+
+    first, _ = fusion.explain(
+        fn, *harness.arrays("bf16[64,64] bf16[64,64] bf16[64,64]"), backend="triton"
+    ).fusions
+    assert any("cheaper to store" in stop.why for stop in first.stops)

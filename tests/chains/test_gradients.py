@@ -1,0 +1,147 @@
+"""JAX's own derivative of a chain is chains, and keeps no array of the scores' size."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusion
+from tests.support import harness
+from tests.support.attention import F32, causal, check, gap, mix, mostly_triton, qkv, scores, tiling
+from tests.support.h100 import compile_for_h100, kernel_calls
+from tests.support.harness import on_each_backend
+
+
+def gradients(fn):
+    def both(*args):
+        out, pull = jax.vjp(fn, *args[:-1])
+        return out, pull(args[-1])
+
+    return both
+
+
+def without_stop_gradient(q, k, v):
+    s = scores(q, k)
+    e = jnp.exp(s - s.max(-1, keepdims=True))
+    return mix(e / e.sum(-1, keepdims=True), v)
+
+
+def in_bf16(q, k, v):
+    return jax.nn.softmax(q @ k.mT) @ v
+
+
+def where(q, k, v):
+    return mix(jax.nn.softmax(scores(q, k), where=gap(q, k) > 3), v)
+
+
+def no_softmax(q, k, v):
+    return mix(jax.nn.sigmoid(scores(q, k)), v)
+
+
+@on_each_backend
+def test_attention_with_shared_heads_is_three_kernels(backend):
+    fn = gradients(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    specs = "bf16[130,2,16] bf16[130,1,16] bf16[130,1,16] bf16[130,2,16]"
+    run = check(fn, specs, backend=backend, kernels=3)
+    assert sorted(kernel.gemm.products for kernel in run.kernels) == [2, 3, 4]
+
+
+@mostly_triton
+@pytest.mark.parametrize("fn, kernels", [(in_bf16, 3), (where, 3), (no_softmax, 2)])
+def test_other_spellings(fn, kernels, backend):
+    check(gradients(fn), qkv(t=140, d=16), "bf16[140,16]", backend=backend, kernels=kernels)
+
+
+@mostly_triton
+def test_a_learnt_scale_and_a_bias(backend):
+    def fn(q, k, v, scale, bias):
+        return mix(jax.nn.softmax(scores(q, k) * scale + bias), v)
+
+    args = harness.arrays(qkv("2,", 70, 80, 16), "f32[] f32[70,80] bf16[2,70,16]")
+    fused = harness.fused(gradients(fn), backend)
+    harness.assert_right(gradients(fn), args, fused(*args))
+
+
+def loss_of(fn):
+    return lambda q, k, v: jnp.square(fn(q, k, v).astype(F32)).sum()
+
+
+def fuse(fn, **options):
+    return fusion.fuse(fn, **{"backend": "triton", "interpret": not harness.ON_GPU} | options)
+
+
+def layers(fn):
+    return lambda q, k, v: lax.scan(lambda x, kv: (x + fn(x, *kv), None), q, (k, v))[0]
+
+
+grad = functools.partial(jax.grad, argnums=(0, 1, 2))
+WAYS = {
+    "fuse_of_grad": lambda f, fuse: fuse(grad(loss_of(f))),
+    "grad_of_fuse": lambda f, fuse: grad(loss_of(fuse(f))),
+    "grad_of_fused_loss": lambda f, fuse: grad(fuse(loss_of(f))),
+    "checkpoint": lambda f, fuse: fuse(grad(loss_of(jax.checkpoint(f)))),
+    "vmap": lambda f, fuse: jax.vmap(grad(loss_of(fuse(f)))),
+    "grad_of_fused_scan": lambda f, fuse: grad(loss_of(fuse(layers(f)))),
+    "fused_grad_of_scan": lambda f, fuse: fuse(grad(loss_of(layers(f)))),
+}
+
+
+def shapes(way, t, d):
+    q = (t, d) if "scan" in way else (2, t, d)
+    return " ".join(f"bf16[{','.join(map(str, shape))}]" for shape in (q, (2, t, d), (2, t, d)))
+
+
+@pytest.mark.parametrize(
+    "way, fn",
+    [
+        *((way, causal) for way in WAYS),
+        *(("grad_of_fuse", f) for f in (without_stop_gradient, in_bf16)),
+    ],
+)
+def test_every_way_to_ask_is_right_and_linear_in_memory(way, fn):
+    args = harness.arrays(shapes(way, 130, 16))
+    harness.assert_right(WAYS[way](fn, lambda f: f), args, jax.jit(WAYS[way](fn, fuse))(*args))
+    long = harness.arrays(shapes(way, 2048, 16))
+    interpreted = WAYS[way](fn, functools.partial(fuse, interpret=True))
+    with jax.default_device(jax.devices("cpu")[0]), tiling(split=1):
+        compiled = jax.jit(interpreted).lower(*long).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2048**2
+
+
+def test_the_backward_region_takes_the_row_term_from_the_saved_result():
+    args = harness.arrays(qkv(t=130, d=16))
+    lowered = jax.jit(grad(loss_of(fuse(causal)))).lower(*args)
+    assert len(harness.kernels(lowered)) == 3
+
+
+def test_second_derivatives_and_tangents_stay_right():
+    q, k, v = harness.arrays(qkv(t=40, s=70, d=8, dtype="f32"))
+
+    def curvature(f):
+        return jax.jvp(jax.grad(lambda q: loss_of(f)(q, k, v)), (q,), (q,))
+
+    with jax.default_matmul_precision("highest"):
+        got, want = jax.jit(lambda: curvature(fuse(causal)))(), curvature(causal)
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@harness.cross_compiles
+@pytest.mark.slow
+def test_a_gradient_over_65536_tokens_compiles_in_linear_memory():
+    args = [jax.ShapeDtypeStruct((2, 65536, 128), jnp.bfloat16)] * 3
+    compiled = compile_for_h100(fusion.fuse(grad(loss_of(causal))), *args)
+    assert len(kernel_calls(compiled)) == 3
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * args[0].size
+
+
+@pytest.mark.skipif(not harness.ON_GPU, reason="only a GPU's blocks run in a changing order")
+@on_each_backend
+def test_gradients_repeat_bit_for_bit(backend):
+    args = harness.arrays(qkv("40,", 1000, 1000, 64), "bf16[40,1000,64]")
+    fused = harness.fused(gradients(causal), backend)
+    first = fused(*args)
+    for _ in range(20):
+        harness.assert_same(fused(*args), first)

@@ -1,0 +1,104 @@
+"""Which tiles a chain skips, and that skipping them changes nothing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fusion
+from pallas_kernels import chain_backends
+from pallas_kernels.chains import skipping
+from tests.support import harness
+from tests.support.attention import check, gap, masked, mix, mostly_triton, qkv, scores, tiling
+from tests.support.chain_pitfalls import CASES
+from tests.support.harness import on_each_backend
+
+DOCUMENTS = np.repeat(np.int32([0, 1, 2]), [70, 60, 126])
+AT = np.arange(256)
+MASKS = {
+    "causal": lambda q, k, d: gap(q, k) >= 0,
+    "tril": lambda q, k, d: jnp.tril(jnp.ones((256, 256))) > 0,
+    "window": lambda q, k, d: jnp.abs(gap(q, k)) < 40,
+    "first_keys_and_window": lambda q, k, d: (jnp.arange(256) < 4) | (jnp.abs(gap(q, k)) < 9),
+    "documents": lambda q, k, d: (d[:, None] == d) & ~(gap(q, k) < 0),
+    "length": lambda q, k, d: jnp.arange(256) < 90 * d[80],
+    "given": lambda q, k, d: AT[:, None] // 100 >= AT // 100,
+}
+
+
+def visited(fn, *args):
+    """How many of the 4 by 4 tiles of scores are edges, and how many are interior."""
+    with tiling(block_m=64, block_n=64, split=1):
+        (planned,) = fusion.explain(fn, *args, backend="triton").fusions
+    table = chain_backends.build(planned.gemm, planned.config, planned.device).built.table
+    given = [
+        np.asarray(MASKS["given"](0, 0, 0)) if i is None else args[i] for i in planned.arguments
+    ]
+    rows = np.asarray(table.compute(list(map(jnp.asarray, given)))).reshape(table.rows, -1)
+    return tuple(rows[:, x].sum() * 4 // table.rows for x in (skipping.EDGE, skipping.INTERIOR))
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_exactly_the_tiles_that_a_mask_hides_are_skipped(mask):
+    def fn(q, k, v, d):
+        return masked(mask(q, k, d), q, k, v, -1e9)
+
+    args = harness.arrays(qkv("2,", 256, 256, 16), DOCUMENTS)
+    tiles = np.broadcast_to(mask(args[0], args[1], DOCUMENTS), (256, 256)).reshape(4, 64, 4, 64)
+    whole, some = tiles.all((1, 3)).sum(), tiles.any((1, 3)).sum()
+    assert visited(fn, *args) == (some - whole, whole)
+    check(fn, *args, backend="triton", block_m=64)
+
+
+def test_the_report_gives_the_share_that_is_skipped():
+    args = harness.arrays(qkv(t=256, s=256))
+    with tiling(block_m=64, block_n=64):
+        report = fusion.explain(lambda *x: masked(gap(*x[:2]) >= 0, *x), *args, backend="mosaic")
+    assert report.fusions[0].skipped == 6 / 16
+    assert "38% of its tiles" in str(report) and "wgmma" in report.fusions[0].emit()
+
+
+SURPRISES = {
+    "a_fill_that_has_weight": lambda s, keep: jnp.where(keep, s, -3.0),
+    "scores_below_the_fill": lambda s, keep: jnp.where(keep, s - 2e4, -1e4),
+    "rows_with_no_key": lambda s, keep: jnp.where(
+        keep & (jnp.arange(200) % 50 > 0)[:, None], s, -1e30
+    ),
+    "a_bias_below_the_fill": lambda s, keep: jnp.where(
+        keep, s - 3e38 * (jnp.arange(200) < 9), -2e38
+    ),
+    "huge_scores": lambda s, keep: jnp.where(keep, s * 1e12, -jnp.inf),
+}
+
+
+@mostly_triton
+@pytest.mark.parametrize("change", SURPRISES.values(), ids=SURPRISES)
+def test_a_fill_is_a_mask_only_where_its_weight_is_zero(change, backend):
+    def fn(q, k, v):
+        return mix(jax.nn.softmax(change(scores(q, k), gap(q, k) >= 0)), v)
+
+    def with_gradient(q, k, v):
+        out, pull = jax.vjp(lambda v: fn(q, k, v), v)
+        return out, pull(v)
+
+    specs = "bf16[200,16]~2 bf16[200,16]~2 bf16[200,16]"
+    check(with_gradient, specs, backend=backend, kernels=2, block_m=64)
+
+
+@on_each_backend
+def test_blocks_that_share_a_row_agree_on_a_second_attempt(backend):
+    def fn(q, k, v, lengths):
+        return masked(jnp.arange(330) < lengths[:, None, None], q, k, v, -1e30)
+
+    check(fn, qkv("3,", 5, 330, 16), np.int32([0, 3, 200]), backend=backend, split=3)
+
+
+@mostly_triton
+@pytest.mark.parametrize("name", CASES)
+def test_a_trap_of_attention_kernels(name, backend):
+    fn, make_args = CASES[name]
+    args = make_args()
+    with tiling(block_n=64):
+        lowered = harness.fused(fn, backend).lower(*args)
+    assert "chain_" in lowered.as_text(debug_info=True)
+    harness.assert_right(fn, args, lowered.compile()(*args))
