@@ -26,7 +26,7 @@ _VIEWS = elementwise.IDENTITIES | {
 # What is worth repeating for every score, though XLA could compute a smaller array of it once.
 _CHEAP = _VIEWS | {
     "iota", "convert_element_type", "select_n", "and", "or", "not", "add", "sub", "mul", "neg",
-    "abs", "max", "min", *elementwise.COMPARISONS,
+    "abs", "max", "min", "div", "integer_pow", *elementwise.COMPARISONS,
 }  # fmt: skip
 _MAX_DEPTH, _MAX_READS = 64, 2000
 
