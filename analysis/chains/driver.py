@@ -20,6 +20,8 @@ from analysis.rules import products, support
 # Stands for one chain in a graph. The `fusion` package says how it runs.
 chain_p = Primitive("chain_fusion")
 chain_p.multiple_results = True
+# Fewer values than this fill a corner of one tile, and are not worth keeping out of memory.
+_FEWEST_SCORES = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,8 +133,9 @@ def _family(plane: Plane, order: Order, witnessed: Mapping[Value, Value]) -> Fam
 
 
 def _is_chain(plane: Plane) -> bool:
-    """Whether a product consumes the plane."""
-    return any(sink.matrix for sink in plane.sinks)
+    """Whether a product consumes the plane, and a chain would save a pass over it."""
+    saves = plane.size >= _FEWEST_SCORES or any(sink.is_statistic for sink in plane.sinks)
+    return saves and any(sink.matrix for sink in plane.sinks)
 
 
 def _plane(op: Op) -> Plane | None:

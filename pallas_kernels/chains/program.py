@@ -253,6 +253,8 @@ class ChainProgram(abc.ABC):
     def _contract(self, inner: Inner, body: list[Statement]) -> Variable:
         """Appends a product to `body`. A left operand that is computed is held in registers."""
         target = self._variable(self._lanes(inner), "product")
+        if len(target.lanes) != 2:
+            raise Refusal("an operand of one of its products is the same for every column")
         across = "n" if target.lanes[1] == "j" else target.lanes[1]
         if inner.lhs not in self._held:
             before = self._before(inner.lhs)

@@ -152,7 +152,7 @@ def loss_and_gradients(x, w, labels):
 
 @on_each_backend
 def test_the_gradient_of_cross_entropy(backend):
-    specs = "bf16[37,40] bf16[40,211] s32[37]<211"
+    specs = "bf16[37,264] bf16[264,211] s32[37]<211"  # Too wide for a chain.
     options = {"kernels": 3, "absorbs": "exp_sum iota", "outside": None, "reads": range(3)}
     kernels = check(loss_and_gradients, specs, backend=backend, **options).kernels
     assert sum(result.array.size == 37 * 211 for k in kernels for result in k.gemm.results) <= 1
