@@ -71,7 +71,7 @@ def _gemm_kernel(fused: Fused[Choice], arguments: Sequence[Value]) -> Kernel:
 
 def _chain_kernel(op: Op, arguments: Sequence[Value]) -> Kernel:
     link, choice = op.params["chained"].link, op.params["chained"].choice
-    first, config = next(filter(_is_product, link.ops)), choice.config
+    first, config = next(filter(_is_product, link.ops), link.last), choice.config
     entry = PlannedFusion(
         product=str(first),
         source=first.line,

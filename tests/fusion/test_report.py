@@ -186,7 +186,7 @@ def test_a_library_function_that_is_traced_once_has_each_callers_line():
     layer = jax.vmap(eqx.filter_jit(eqx.nn.Linear(8, 8, key=jax.random.key(0))))
 
     def fn(x):
-        x = layer(x)  # first call
+        x = jnp.sort(layer(x))  # first call
         return layer(x)  # second call
 
     first, second = explain(fn, jnp.ones((8, 8))).fusions

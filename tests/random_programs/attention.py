@@ -73,6 +73,9 @@ def _lengths(b: Builder, axes: Axes) -> np.ndarray:
     s = axes.extents["s"]
     lengths = b.rng.integers(1, s + 1, axes.extents.get("b", 1))
     lengths[0] = b.weighted({int(lengths[0]): 6, s: 1, 1: 1, 0: 1})
+    # With one key in every sequence, the true gradients of q and k are zero throughout. The oracle
+    # then has no scale for the rounding error of a backward pass that sums in another order.
+    lengths[-1] = max(lengths[-1], 2) if lengths.max() == 1 else lengths[-1]
     return lengths
 
 
