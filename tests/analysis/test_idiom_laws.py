@@ -174,7 +174,13 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("name", ["logsumexp", "one_hot_targets", "label_less_maximum"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "label_less_maximum",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("logsumexp", "one_hot_targets")),
+    ],
+)
 def test_an_idiom_that_no_kernel_takes_is_withdrawn(name):
     args = arrays(LAWS[name].specs.replace("s32[3]", "s32[3]<4"))
     graph = Graph(jax.make_jaxpr(LAWS[name].fn)(*args))

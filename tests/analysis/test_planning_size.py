@@ -73,7 +73,9 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("mosaic", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dtype", CHAINS)
+@pytest.mark.parametrize(
+    "dtype", ["f16", *(pytest.param(t, marks=pytest.mark.slow) for t in CHAINS if t != "f16")]
+)
 def test_the_deepest_expression_is_emitted(dtype, backend):
     chain = repeat({"f32": 60, "f16": 25}.get(dtype, 8), CHAINS[dtype])
 

@@ -80,7 +80,11 @@ def assert_same_bits(got, want):
     harness.assert_same(np.signbit(got[got == 0]), np.signbit(want[got == 0]))
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16, E5M2, E4M3, F4], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [F16, *(pytest.param(t, marks=pytest.mark.slow) for t in (BF16, E5M2, E4M3, F4))],
+    ids=str,
+)
 def test_reduce_precision(dtype):
     info, (x, *_) = jnp.finfo(dtype), patterns(dtype)
     own = [(info.nexp, info.nmant)] * (dtype not in compat.REDUCED_AS_F16)
