@@ -1,10 +1,13 @@
 """The package as its users get it: installed, among their own files, with or without Triton."""
 
+import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -106,3 +109,17 @@ def test_the_wheel_runs_elsewhere_with_only_its_declared_dependencies(tmp_path):
     printed = output_of(python, "-c", interpreted_kernel(*backends), cwd=tmp_path)
     assert Path(printed.strip()).is_relative_to(venv)
     assert "usage" in output_of(venv / "bin" / "gemm-fusion", "--help", cwd=tmp_path).lower()
+
+
+def test_the_dependencies_are_what_the_packages_import():
+    imported = set()
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    imported -= {*PACKAGES, *sys.stdlib_module_names, "_typeshed", "jaxlib"}  # JAX pins its jaxlib.
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {re.match(r"[\w-]+", line)[0] for line in requirements}
+    assert declared == imported | {"jax-triton"}  # `triton/compat.py` imports that one by its name.
