@@ -224,6 +224,27 @@ def test_idle_devices_share_a_contraction_as_they_do_under_xla():
     assert sizes(jnp.dot, *args) == [(8, 64, 8)]
 
 
+@pytest.mark.parametrize("way", ["fuse", slow("enable")])
+def test_attention_and_its_gradient_are_chains_on_each_devices_heads(way):
+    def attention(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(96, dtype=bool), scores, -jnp.inf))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    step = jax.grad(lambda *args: jnp.square(attention(*args)).sum(), (0, 1, 2))
+    whole = list(np.random.default_rng(0).normal(size=(3, 2, 96, 4, 16)).astype(np.float32) / 2)
+    args = place(whole, [P("data", None, "model")] * 3)
+    alone, spread = (fusion.explain(step, *a, backend="triton").fusions for a in (whole, args))
+    assert len(spread) == len(alone) < 6
+    assert max(result.array.size for f in spread for result in f.gemm.results) < 96 * 96
+    expected = jax.jit(step)(*args)
+    with fusion.enable(backend="triton", interpret=True) if way == "enable" else fusion.disable():
+        lowered = jax.jit(step if way == "enable" else fuse(step)).lower(*args)
+    assert len(kernels(lowered)) == len(spread)
+    for x, y in zip(lowered.compile()(*args), expected, strict=True):
+        assert np.linalg.norm(x - y) < 2**-8 * np.linalg.norm(y)  # The kernels multiply in TF32.
+
+
 # Grouped products and gathers.
 
 GROUPS = np.array([5, 0, 7, 3], np.int32)
