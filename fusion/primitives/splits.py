@@ -81,7 +81,7 @@ def _lower_to_kernel(
         return _lower_to_slices(ctx, x, axis=axis, ranges=ranges)
     kernel = partial(split_copy.split_copy, axis=axis, ranges=ranges, capability=gpu.capability)
     plain = partial(_slices, axis=axis, ranges=ranges)
-    return fallback.lower_kernel("building split_copy", Options(), ctx, [x], kernel, plain)
+    return fallback.lower("building split_copy", Options(), ctx, [x], kernel, plain, is_kernel=True)
 
 
 def _split_primitive(name: str) -> Primitive:
