@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
@@ -16,7 +16,7 @@ from analysis.chains.plane import REGROUPINGS, Plane, is_inner
 from analysis.program.graph import Op, Value, evaluate
 from analysis.program.witness import witness
 from analysis.reasons import Refusal
-from analysis.rules import elementwise, support
+from analysis.rules import elementwise, products, support
 
 
 @dataclasses.dataclass
@@ -50,6 +50,19 @@ class Repeatable:
                     break
                 path.append(users[0])
             self.results[path[-1].output] = sink.value, path
+
+    def steps(self, ops: Sequence[Op], is_reproducible: Callable[[Op], bool]) -> set[Value]:
+        """The values on the way to scores, which both passes must round.
+
+        A maximum of the scores is saved, and another kind of kernel may compute them again. If only
+        one of the two rounded a 16-bit step, `exp(score - maximum)` could be far off.
+        """
+        found: set[Value] = set()
+        for op in reversed(ops):
+            leads_to_scores = not is_reproducible(op) or not found.isdisjoint(op.outputs)
+            if op in self.ops and op.name not in products.NAMES and leads_to_scores:
+                found.update(value for value in op.inputs if value.op in self.ops)
+        return found
 
     def witnessed(self, repeated: Sequence[Op]) -> list[Value]:
         """The results whose weights a backward pass rebuilds, and which it should have too."""

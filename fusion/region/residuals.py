@@ -142,6 +142,8 @@ class _Passes:
         # JAX leaves a derivative's comparisons in the forward pass, but a user's rule has its own.
         compared = [value for value, op in reads if op.name not in support.KNOWN]
         observed = Observed(graph.ops, [*compared, *self._scores.operands])
+        if steps := self._scores.steps(graph.ops, observed.may_repeat):
+            observed = Observed(graph.ops, [*compared, *self._scores.operands, *steps])
 
         def is_kept(op: Op) -> bool:
             may_repeat = observed.may_repeat(op) or op in self._scores.ops

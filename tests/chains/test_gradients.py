@@ -145,3 +145,16 @@ def test_gradients_repeat_bit_for_bit(backend):
     first = fused(*args)
     for _ in range(20):
         harness.assert_same(fused(*args), first)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_saved_maximum_fits_scores_that_another_kernel_computes_again(dtype):
+    def loss(x, w, bias, v):
+        scores = 40 * (30 * jnp.tanh(x @ w / 30) + bias)
+        return jnp.sin(v @ jax.nn.softmax(scores, 0)).astype(jnp.float32).sum()
+
+    shapes = "[33,130]", "[130,12]", "[33,12]", "[8,33]"
+    args = harness.arrays(*(dtype + shape for shape in shapes))
+    fused = fusion.fuse(loss, backend="triton", interpret=not harness.ON_GPU, strict=True)
+    result = jax.jit(jax.grad(fused, (0, 1, 2)))(*args)
+    harness.assert_right(jax.grad(loss, (0, 1, 2)), args, result)
