@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jax.extend.core import Primitive
 
@@ -144,6 +144,12 @@ def _plane(op: Op) -> Plane | None:
     except Refusal:
         return None
     return plane if plane and _is_chain(plane) else None
+
+
+def on_scores(ops: Iterable[Op]) -> set[Op]:
+    """Those of `ops` that would work on the scores of a chain, between its products."""
+    planes = filter(None, map(_plane, ops))
+    return {v.op for plane in planes for v in plane.at if v.op and v.op is not plane.seed}
 
 
 def _is_prologue(plane: Plane) -> bool:

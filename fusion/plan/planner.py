@@ -21,7 +21,7 @@ from analysis.reasons import Reason, Refusal
 from analysis.rules import products
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import layouts, overall, scans
+from fusion.plan import layouts, loop_chains, overall, scans
 from fusion.plan.chains import ChainChoice, ChainChooser
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.referee import Referee
@@ -113,6 +113,7 @@ def make_plan(
 
     def shortened() -> tuple[Graph, list[Reason]]:
         graph = Graph(jaxpr, inline)
+        loop_chains.keep_scores_inside(graph, inline)
         scans.read_in_place(graph, inline)
         return graph, shortcuts.take(graph, saving_work)
 

@@ -23,6 +23,14 @@ from fusion import compat
 type _State = tuple[jax.Array, list[jax.Array]]  # The layer's number, and the carry.
 
 
+def is_plain_scan(op: Op) -> bool:
+    """Whether this is a live `scan` of a known length over nothing but arrays."""
+    if op.name != "scan" or op.dead or not isinstance(op.params["length"], int):
+        return False
+    is_plain = all(isinstance(value.aval, jax.core.ShapedArray) for value in op.inputs)
+    return is_plain and op.params["length"] > 0
+
+
 def _reaches_product(value: Value) -> bool:
     pending, seen = [value], set[Op]()
     while pending:
@@ -64,9 +72,7 @@ def read_in_place(graph: Graph, inline: Inliner) -> None:
     ops, graph.ops = graph.ops, []
     for op in ops:
         graph.ops.append(op)
-        if op.name != "scan" or not isinstance(op.params["length"], int) or not op.params["length"]:
-            continue
-        if not all(isinstance(value.aval, jax.core.ShapedArray) for value in op.inputs):
+        if not is_plain_scan(op):
             continue
         *_, slices = compat.scan_operands(op.params, Graph(op.params["jaxpr"], inline).inputs)
         if any(in_place := list(map(_reaches_product, slices))):

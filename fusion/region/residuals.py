@@ -16,72 +16,19 @@ smaller still (see `losses`).
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.extend import core
 from jax.interpreters import ad
 
-from analysis.chains.repeating import Repeatable, repeatable
-from analysis.compat import is_plain_jit, trace
-from analysis.grow.cut import cheapest_stores
+from analysis.compat import is_plain_jit
 from analysis.grow.observed import Observed, merge_twins
-from analysis.program.graph import Graph, Op, Value, evaluate, transparent_body
-from analysis.rules import products, support
+from analysis.program.graph import Graph, evaluate
 from fusion import compat
 from fusion.options import Options
+from fusion.plan.remat import Remat, size_of
 from fusion.region import losses, primitive
-
-# Stands for a symbolic extent when sizes are compared.
-_SOME_EXTENT = 1024
-
-
-def _is_cheap(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation is a movement or elementwise work, or a call of nothing else."""
-    if eqn.effects:
-        return False
-    body, avals = transparent_body(eqn), [atom.aval for atom in eqn.invars]
-    is_plain = all(isinstance(aval, jax.core.ShapedArray) for aval in avals)
-    if compat.is_high_custom_derivative(eqn) and is_plain:  # Judged by what it expands to.
-        with eqn.ctx.manager:
-            body = trace(functools.partial(eqn.primitive.bind, **eqn.params), avals)
-    return all(map(_is_cheap, body.eqns)) if body else eqn.primitive.name in support.RECOMPUTABLE
-
-
-def _can_repeat(op: Op) -> bool:
-    return op.name in support.RECOMPUTABLE or _is_cheap(op.eqn)
-
-
-def _bytes(value: Value) -> int:
-    """At least one, even for what is empty, symbolic or no array at all."""
-    extents = (n if isinstance(n, int) else _SOME_EXTENT for n in value.shape)
-    return max(math.prod(extents) * getattr(value.dtype, "itemsize", 1), 1)
-
-
-def _to_save(
-    graph: Graph, needed: Sequence[Value], is_kept: Callable[[Op], bool], scores: Repeatable
-) -> set[Value]:
-    """The fewest bytes from which `needed` can be rebuilt, without repeating a kept operation."""
-    operands = {
-        value: op.inputs if (op in scores.ops or _can_repeat(op)) and not is_kept(op) else None
-        for op in graph.ops
-        for value in op.outputs
-    }
-    everything = sum(map(_bytes, operands))
-    return cheapest_stores(
-        operands, lambda v: everything if v in scores.tied else _bytes(v), needed
-    )
-
-
-def _to_repeat(graph: Graph, needed: Sequence[Value], saved: set[Value]) -> list[Op]:
-    """The operations that rebuild `needed` from `saved`, in order."""
-    wanted, repeated = set(needed), []
-    for op in reversed(graph.ops):
-        if any(value in wanted and value not in saved for value in op.outputs):
-            wanted.update(op.inputs)
-            repeated.append(op)
-    return repeated[::-1]
 
 
 def _with_inner_regions(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
@@ -120,41 +67,13 @@ class _Passes:
         merge_twins(graph, Observed(graph.ops))
         self._end = len(graph.outputs) - len(stock.structured)
         made = iter(graph.outputs[count : self._end])
-        self._needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
+        needed = [next(made) if i is None else graph.inputs[i] for i in stock.forwarded]
 
         tangent = Graph(stock.tangent, lambda eqn: inline(compat.unmarked(eqn)))
-        self.varied = tangent.inputs[len(self._needed) :]
-        self._scores = repeatable(graph.ops)
-        self._repeated = self._cut([value.users for value in tangent.inputs[: len(self._needed)]])
-        rebuilt = {value for op in self._repeated for value in op.outputs}
-        self._results = self._scores.witnessed(self._repeated)
-        operands = (value for op in self._repeated for value in op.inputs)
-        read = dict.fromkeys([*self._needed, *operands, *self._results])
-        self.saved = [value for value in read if value not in rebuilt and value.constant is None]
+        self.varied = tangent.inputs[len(needed) :]
+        self._remat = Remat(graph, needed, [value.users for value in tangent.inputs[: len(needed)]])
+        self.saved = self._remat.saved
         self.stored = [value for value in self.saved if value.op is not None]
-
-    def _cut(self, readers: Sequence[Sequence[Op]]) -> list[Op]:
-        """The operations that the backward pass repeats, given those that read each residual."""
-        graph, needed = self._graph, self._needed
-        reads = [(value, op) for value, ops in zip(needed, readers, strict=True) for op in ops]
-        # What a `jax.checkpoint` reads was chosen by its policy.
-        chosen = {value for value, op in reads if "remat" in op.name}
-        # JAX leaves a derivative's comparisons in the forward pass, but a user's rule has its own.
-        compared = [value for value, op in reads if op.name not in support.KNOWN]
-        observed = Observed(graph.ops, [*compared, *self._scores.operands])
-        if steps := self._scores.steps(graph.ops, observed.may_repeat):
-            observed = Observed(graph.ops, [*compared, *self._scores.operands, *steps])
-
-        def is_kept(op: Op) -> bool:
-            may_repeat = observed.may_repeat(op) or op in self._scores.ops
-            return not may_repeat or not chosen.isdisjoint(op.outputs)
-
-        saved = _to_save(graph, needed, is_kept, self._scores)
-        rebuilt = (value for op in _to_repeat(graph, needed, saved) for value in op.outputs)
-        observed.pin(
-            graph, [*saved - chosen, *rebuilt], may_widen=lambda op: op.name not in products.NAMES
-        )
-        return _to_repeat(graph, needed, saved)
 
     def forward(self, *primals: jax.Array) -> list[jax.Array]:
         """The region's results, then `stored`, then the residuals that a user's rule structures."""
@@ -172,16 +91,14 @@ class _Passes:
 
     def tangent(self, *args: jax.Array) -> list[jax.Array]:
         """The results' tangents, from the arrays of `saved` and then those of `varied`."""
-        known = dict(zip(self.saved, args, strict=False))
-        evaluate(self._repeated, known, ())
-        rebuilt = evaluate((), self._scores.noted(known, self._results), self._needed)
+        rebuilt = self._remat.rebuild(args[: len(self.saved)])
         return core.jaxpr_as_fun(self._stock.tangent)(*rebuilt, *args[len(self.saved) :])
 
     def prefers_gradient(self) -> bool:
         """Whether the region returns a loss whose gradient is no larger than its residuals."""
         return (
             not len(self._stock.structured)
-            and 0 < sum(map(_bytes, self.varied)) <= sum(map(_bytes, self.stored))
+            and 0 < sum(map(size_of, self.varied)) <= sum(map(size_of, self.stored))
             and losses.scales_freely(self._stock.tangent, len(self.varied))
         )
 
