@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax
 
 from analysis.chains.plane import REGROUPINGS, Plane, is_inner
+from analysis.dtypes import BF16, F16
+from analysis.grow.observed import keeps_digits
 from analysis.program.graph import Op, Value, evaluate
 from analysis.program.witness import witness
 from analysis.reasons import Refusal
@@ -24,7 +26,7 @@ class Repeatable:
     """Attributes:
     ops: the products that make scores, and the work on them.
     operands: what those products read. Both passes must see the same bits of it.
-    tied: statistics that scores are compared with. A saved one might equal no recomputed score.
+    tied: statistics that must fit the scores exactly. A saved one might fit no recomputed score.
     results: for each chain's result, the operations from its weights on.
     """
 
@@ -40,7 +42,8 @@ class Repeatable:
         statistics = [sink.op for sink in plane.sinks if sink.is_statistic]
         row_values = _with_followers(op.output for op in statistics) - plane.at.keys()
         self.ops.update(value.op for value in row_values if value.op and value.op not in statistics)
-        if any(op.name in elementwise.COMPARISONS for op in own):
+        is_compared = any(op.name in elementwise.COMPARISONS for op in own)
+        if is_compared or any(_varies_by_compiler(op, own) for op in statistics):
             self.ops.update(statistics)
             self.tied |= row_values
         for sink in (sink for sink in plane.sinks if sink.axis and statistics):
@@ -81,6 +84,25 @@ class Repeatable:
                 (recomputed,) = evaluate(path, given, [result])
                 known[weights] = witness(known[weights], recomputed, known[result])
         return known
+
+
+def _varies_by_compiler(statistic: Op, own: Collection[Op]) -> bool:
+    """Whether a maximum is of scores with a 16-bit step that XLA and a kernel compute differently.
+
+    XLA divides by multiplying, and has its own math functions. One last place of a 16-bit score is
+    enough to put `exp(score - maximum)` far off.
+    """
+    found = [statistic] if statistic.name == "reduce_max" else []
+    for op in found:
+        makers = dict.fromkeys(value.op for value in op.inputs)
+        found += [maker for maker in makers if maker and maker in own and maker not in found]
+    return any(
+        op.name in elementwise.TABLE
+        and op.output.dtype in (BF16, F16)
+        and op.name not in ("add", "sub", "mul")
+        and not keeps_digits(op)
+        for op in found
+    )
 
 
 def _with_followers(values: Iterable[Value]) -> set[Value]:

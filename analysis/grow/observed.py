@@ -55,7 +55,7 @@ def _scales_by_power_of_two(op: Op) -> bool:
     return any(abs(math.frexp(number)[0]) == 0.5 for number in numbers)
 
 
-def _keeps_digits(op: Op) -> bool:
+def keeps_digits(op: Op) -> bool:
     """Whether a compiler can see through an operation, to merge the arithmetic on its two sides."""
     return op.name in _EXACT or _scales_by_power_of_two(op)
 
@@ -91,7 +91,7 @@ def _unrounded(ops: Sequence[Op]) -> set[Value]:
     for op in ops:
         if op.name not in support.RECOMPUTABLE or op.name == _CAST or not _floats(op.outputs):
             continue
-        if not _keeps_digits(op) or not found.isdisjoint(op.inputs):
+        if not keeps_digits(op) or not found.isdisjoint(op.inputs):
             found.add(op.output)
     return found
 
@@ -106,7 +106,7 @@ class Observed:
         addends: set[Value] = set()
 
         def is_reproducible(op: Op) -> bool:
-            if _keeps_digits(op):
+            if keeps_digits(op):
                 return True
             if op.name == _CAST:  # XLA may drop a cast, and only one to 16 bits can be held to it.
                 return dtypes.bits(op.output.dtype) >= 16 or _is_exact(op)
@@ -115,7 +115,7 @@ class Observed:
             return is_single and unrounded.isdisjoint(op.inputs)
 
         for op in reversed(ops):
-            if op.name in _ADDITIONS or (_keeps_digits(op) and op.output in addends):
+            if op.name in _ADDITIONS or (keeps_digits(op) and op.output in addends):
                 addends.update(op.inputs)
             is_opaque = op.name not in support.KNOWN and op.name not in _SUMS
             is_centring = op.name == "sub" and op.inputs[1] in statistics

@@ -147,10 +147,12 @@ def test_gradients_repeat_bit_for_bit(backend):
         harness.assert_same(fused(*args), first)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16"])
-def test_a_saved_maximum_fits_scores_that_another_kernel_computes_again(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "step"), [("bf16", lambda y: y), ("f16", lambda y: 30 * jnp.tanh(y / 30))]
+)
+def test_a_maximum_fits_scores_that_another_kernel_computes_again(dtype, step):
     def loss(x, w, bias, v):
-        scores = 40 * (30 * jnp.tanh(x @ w / 30) + bias)
+        scores = 40 * (step(x @ w) + bias)
         return jnp.sin(v @ jax.nn.softmax(scores, 0)).astype(jnp.float32).sum()
 
     shapes = "[33,130]", "[130,12]", "[33,12]", "[8,33]"
