@@ -12,7 +12,7 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.idioms import routing, rows
+from analysis.idioms import routing, rows, sums
 from analysis.idioms.matching import (
     DEPTH,
     Replacement,
@@ -70,11 +70,12 @@ _RULES = {
     "gather": rows.label_gather,
     "dot_general": _scaling,
     "slice": _slice,
+    **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
 }
 
 
-# A sum of exponentials is left as it is written until chains, which carry it online, have chosen.
-AFTER_CHAINS = frozenset({"reduce_sum"})
+# Sums are left as they are written until chains, which carry them online, have chosen.
+AFTER_CHAINS = frozenset({"reduce_sum", *sums.ADDITIONS})
 BEFORE_CHAINS = frozenset({*_RULES, "sort", "scatter-add"}) - AFTER_CHAINS
 
 
@@ -101,7 +102,7 @@ def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHA
         if found:
             (fn, args), first_new = found, len(graph.ops)
             (result,) = graph.trace(op, fn, *args)
-            if op.name in ("reduce_sum", "gather"):  # The other rules help XLA too.
+            if op.name in (*AFTER_CHAINS, "gather"):  # The other rules help XLA too.
                 new = graph.ops[first_new:]
                 graph.tentative.append(Restatement(args, spelling(op, args), new, result))
             graph.replace(op.output, result)

@@ -242,7 +242,7 @@ def test_kernels_compile_for_four_h100s(style, backend):
     mesh = mesh_of(kind, devices=h100.devices(4))
     args = [
         jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, spec))
-        for shape, spec in zip([(512, 256), (256, 512), (512, 256)], MLP_SPECS, strict=True)
+        for shape, spec in zip([(512, 384), (384, 512), (512, 384)], MLP_SPECS, strict=True)
     ]
     fn = explicit_mlp if style == "explicit" else manual(mlp, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

@@ -219,12 +219,12 @@ def test_products_that_share_an_operand_are_one_kernel(backend):
 MEETINGS = {
     "lora": Case(
         lambda x, w, a, b: x @ w + (x @ a) @ b,
-        "bf16[40,64] bf16[64,48] bf16[64,8] bf16[8,48]",
+        "f32[40,64] f32[64,48] f32[64,8] f32[8,48]",
         reads=range(4),
     ),
     "three_gradients": Case(
         lambda q, k, v, a, b, c: q @ a.T + k @ b.T + v @ c.T,
-        "bf16[40,64] bf16[40,16] bf16[40,24] bf16[48,64] bf16[48,16] bf16[48,24]",
+        "bf16[40,320] bf16[40,264] bf16[40,272] bf16[48,320] bf16[48,264] bf16[48,272]",
         reads=range(6),
     ),
 }
@@ -236,6 +236,29 @@ def test_where_different_products_meet_one_absorbs_the_others(backend, case):
     kernels = case.check(backend, kernels=3, outside=None).kernels
     additions = sum(kernel.absorbed.count("add") for kernel in kernels)
     assert additions == str(jax.make_jaxpr(case.fn)(*arrays(*case.specs))).count(" add ")
+
+
+ADAPTER = "bf16[40,72] bf16[72,264] bf16[72,8] bf16[8,264]"
+SUMS = {
+    "adapter": Case(lambda x, w, a, b: x @ w + (x @ a) @ b, ADAPTER, kernels=2),
+    "scaled_after_a_bias": Case(
+        lambda x, w, a, b, bias: (x @ w + bias) + 0.3 * (x @ a @ b), ADAPTER, "bf16[264]", kernels=2
+    ),
+    "three_gradients": Case(
+        lambda q, k, v, a, b, c: q @ a.T + k @ b.T + v @ c.T,
+        "bf16[40,64] bf16[40,16] bf16[40,24] bf16[48,64] bf16[48,16] bf16[48,24]",
+    ),
+    "heads_and_a_batch": Case(
+        lambda x, w, y, v: jnp.einsum("bthd,bhdn->btn", x, w) + jnp.einsum("tbk,bnk->btn", y, v),
+        "bf16[2,40,3,16] bf16[2,3,16,24] bf16[40,2,8] bf16[2,24,8]",
+    ),
+}
+
+
+@on_each_backend
+@each(SUMS)
+def test_a_sum_of_products_shares_one_accumulator(backend, case):
+    case.check(backend, outside=None, reads=())
 
 
 @on_each_backend
