@@ -12,6 +12,7 @@ from analysis.chains.plane import Plane, is_inner
 from analysis.chains.reading import Reading
 from analysis.chains.shaping import shaped
 from analysis.chains.sweeps import Order, Sweeps
+from analysis.grow.observed import Observed
 from analysis.ir.chain import MAX_WIDTH, Chain
 from analysis.program.graph import Graph, Op, Value, release
 from analysis.reasons import Refusal
@@ -102,8 +103,10 @@ def _is_worth_repeating(plane: Plane) -> bool:
     return not stores and plane.is_expanding
 
 
-def _family(plane: Plane, order: Order, witnessed: Mapping[Value, Value]) -> Family:
-    reading = Reading(plane)
+def _family(
+    plane: Plane, order: Order, witnessed: Mapping[Value, Value], observed: Observed
+) -> Family:
+    reading = Reading(plane, observed)
     sweeps = Sweeps(reading, order, witnessed).all
     replaced = {op for sweep in sweeps for op in sweep.ops}
     loaded = set(reading.loaded([sweep.nodes for sweep in sweeps]))
@@ -192,10 +195,11 @@ def fuse_chains[T](
     `choose` decides how each link of a family runs, or raises `Refusal`.
     """
     order, chained, refused = Order(graph.ops), list[Chained[T]](), dict[Op, Refusal]()
+    observed = Observed(graph.ops)
 
     def attempt(plane: Plane) -> None:
         try:
-            family = _family(plane, order, graph.witnessed)
+            family = _family(plane, order, graph.witnessed, observed)
             choices = choose(family)
         except Refusal as refusal:
             refused[plane.seed] = refusal.with_traceback(None)

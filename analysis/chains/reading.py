@@ -7,7 +7,8 @@ from collections.abc import Callable, Container, Iterable
 from analysis import dtypes
 from analysis.chains.plane import Plane, Sink, is_inner
 from analysis.dtypes import BF16, F16, F32, FP8, DType
-from analysis.grow.reader import Reader
+from analysis.grow.observed import Observed
+from analysis.grow.reader import Reader, rounded
 from analysis.ir.chain import Inner, along, short_axis
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import flatten, unflatten
@@ -57,7 +58,7 @@ class ChainReader(Reader):
     def __init__(
         self, reading: Reading, test: Callable[[Op], bool], special: Special = lambda *_: None
     ) -> None:
-        super().__init__(_Accepted(test), reading.number)
+        super().__init__(_Accepted(lambda op: test(op) and reading.may_compute(op)), reading.number)
         self._reading, self._special = reading, special
         self._depth = self._reads = 0
 
@@ -72,6 +73,8 @@ class ChainReader(Reader):
         self._depth -= 1
         if value.op is not None and node is not self._reading.load(value, at, numbered=False):
             self._reading.absorbed[value.op] = None
+            if self._reading.must_round(value.op):
+                return rounded(node)
         return node
 
 
@@ -85,8 +88,9 @@ class Reading:
         exact: whether a product asked for full f32.
     """
 
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: Plane, observed: Observed) -> None:
         self.plane, self.values, self.exact = plane, list[Value](), False
+        self._observed = observed
         self.absorbed: dict[Op, None] = {}
         self._numbers: dict[Value, int] = {}
         statistics = [sink.op.output for sink in plane.sinks if sink.is_statistic]
@@ -128,6 +132,25 @@ class Reading:
                     found.add(op)
                     pending.append(op.output)
         return found
+
+    def _is_foreign(self, op: Op) -> bool:
+        """Whether `op` owes nothing to the plane's products, so that XLA may compute it too."""
+        found = [op]
+        for each in found:
+            if each.output in self.plane.at or each in self._row_values or len(found) > _MAX_DEPTH:
+                return False
+            if is_inner(each) and each.output.size >= self.plane.size:
+                return False
+            if each.name in support.RECOMPUTABLE:
+                found += {v.op for v in each.inputs if v.op and v.op not in found}
+        return True
+
+    def may_compute(self, op: Op) -> bool:
+        return self._observed.may_repeat(op) or not self._is_foreign(op)
+
+    def must_round(self, op: Op) -> bool:
+        is_cast = op.name == "convert_element_type"
+        return not is_cast and self._observed.must_round(op) and self._is_foreign(op)
 
     def _is_repeated(self, op: Op) -> bool:
         return op.output.size >= self.plane.size or op.name in _CHEAP or op in self._row_values

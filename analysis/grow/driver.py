@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, MutableMapping
 from jax.extend.core import Primitive
 
 from analysis.grow.growth import Growth, grow
-from analysis.grow.observed import observe
+from analysis.grow.observed import KERNELS, observe
 from analysis.grow.site import Site
 from analysis.grow.withdrawal import withdraw
 from analysis.program.graph import Graph, Op, Value, release
@@ -143,7 +143,7 @@ def fuse_products[T](
             *(other for other in window if other in site.waiting),
         ]
     withdraw(graph)
-    read = (value for op in graph.ops if op.primitive is gemm_fusion_p for value in op.inputs)
+    read = (value for op in graph.ops if op.name in KERNELS for value in op.inputs)
     repeated = (op.output for each in fused for op in each.absorbed if not op.dead)
     observed.pin(graph, [*read, *repeated])
     return fused, [*declined.values(), *(reason(*hidden) for hidden in out_of_reach(graph))]

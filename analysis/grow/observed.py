@@ -25,8 +25,9 @@ from analysis.dtypes import BF16, F16
 from analysis.program.graph import Graph, Op, Value
 from analysis.rules import elementwise, movement, reductions, support
 
+KERNELS = frozenset({"gemm_fusion", "chain_fusion"})
 # Sums, whose own last place depends on their order, so that nothing may rely on their operands'.
-_SUMS = frozenset({"gemm_fusion", "scatter-add"})
+_SUMS = KERNELS | {"scatter-add"}
 _ADDITIONS = frozenset({"add", "add_any", "sub"})
 _EXACT = (
     frozenset(movement.PULL)
@@ -155,7 +156,7 @@ class Observed:
         """
         reached, pins = {value for value in shared if value in self._values}, {}
         for op in reversed(graph.ops):
-            if reached.isdisjoint(op.outputs) or op.name == "gemm_fusion":
+            if reached.isdisjoint(op.outputs) or op.name in KERNELS:
                 continue
             if _is_exact(op):
                 reached.update(_floats(op.inputs))

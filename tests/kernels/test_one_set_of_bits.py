@@ -130,6 +130,18 @@ def test_a_mask_hides_what_it_hides_from_xla():
     assert np.isfinite(result.result).all()
 
 
+def test_a_chain_finds_the_element_that_xla_picked():
+    def fn(s, k):
+        z = jax.nn.silu(s)
+        weights = jnp.where(is_top(z), jnp.abs(s @ k) + 1, 0)
+        return weights @ jnp.ones_like(k)
+
+    args = arrays("bf16[128,64] bf16[64,64]")
+    (kernel,) = fusion.explain(fn, *args, backend="mosaic").fusions
+    assert len(kernel.products) == 2
+    assert harness.fused(fn, "mosaic")(*args).min() >= 1
+
+
 def test_what_no_comparison_sees_is_still_repeated():
     def fn(s, v):
         z = jnp.tanh(s)
