@@ -158,7 +158,8 @@ class Plane:
 
     def _split_digits(self) -> None:
         """Cuts an axis wherever a reshape does, so that every sink sums over whole digits."""
-        coordinates, digits = tuple(self.at.values()), {}
+        coordinates = tuple(self.at.values())
+        digits: dict[str, int] = {}
         for name, extent in self.digits.items():
             sizes = pointers.digit_sizes(coordinates, name, extent)
             if sizes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from analysis.dtypes import BF16, BOOL, F16, F32, I32
 from analysis.ir.nodes import Apply, Constant, Node, constant, select
 from analysis.ir.terms import Term, rewrite
 
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_ARITHMETIC: dict[str, Callable[..., np.float32]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 
 def is_constant(node: Node, value: float) -> bool:

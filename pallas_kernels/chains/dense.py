@@ -88,7 +88,7 @@ class Dense:
             case Index(terms, offset):
                 return sum((self(atom) * stride for atom, stride in terms), xp.int32(offset))
             case Guard(conditions):
-                return functools.reduce(operator.and_, (self(c) >= 0 for c in conditions), True)
+                return functools.reduce(operator.and_, (self(c) >= 0 for c in conditions), True)  # type: ignore[return-value]
             case Holds(_, inner) | Position(_, inner):
                 return self(inner)
             case Constant(dtype):

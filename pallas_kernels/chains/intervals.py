@@ -93,7 +93,7 @@ class Intervals:
         if isinstance(node, Inner):
             return self._between(-_LARGEST_PRODUCT, _LARGEST_PRODUCT)
         is_leaf = not is_score(node) or isinstance(node, Load)
-        if is_leaf and (find(node, Inner) or (xp is np and find(node, Load))):
+        if is_leaf and (bool(find(node, Inner)) or (xp is np and bool(find(node, Load)))):
             return self._unknown(node)
         if is_leaf and is_worth_reading(node, self._chain):
             return self._over_tiles(node)

@@ -230,9 +230,9 @@ class ChainProgram(abc.ABC):
         contractions = []
         for total in (total for total in self.totals if total.op == "add"):
             earlier, weight = self._sums[total], self._in_tile(weights[total], products)
-            faded = functools.reduce(
-                Node.__mul__, (decays[x] for x in find(weights[total], Decay)), earlier
-            )
+            faded: Node = earlier
+            for decay in find(weights[total], Decay):
+                faded = faded * decays[decay]
             if total.values is None:
                 body.append(Assign(earlier, faded + over_columns("add", weight)))
                 continue
@@ -247,7 +247,7 @@ class ChainProgram(abc.ABC):
         return not any(
             inner in find(term, Inner)
             for term in (*find(self.totals, Apply), *find(self.totals, Decay))
-            if isinstance(term, Decay) or term.op == "quick_exp2"
+            if not isinstance(term, Apply) or term.op == "quick_exp2"
         )
 
     def _contract(self, inner: Inner, body: list[Statement]) -> Variable:
