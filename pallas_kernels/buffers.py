@@ -3,7 +3,8 @@
 XLA passes a contiguous slice to a custom call as a pointer into its operand, and may have it write
 straight into the array that its result updates. Such a pointer is aligned to one element only,
 where kernels load 16 bytes at a time and Mosaic's launcher asks for 256. XLA makes no view across
-an optimisation barrier, and a barrier costs nothing by itself.
+an optimisation barrier. A barrier runs no code, but it changes the order that XLA schedules, so it
+stands only where a view is possible.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from jax import lax
 _ALIGNMENT = 256
 
 
-def whole_inputs(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Each array in a buffer that starts with it. A slice that a kernel absorbed is no view."""
-    return [lax.optimization_barrier(array) for array in arrays]
+def unviewed(array: jax.Array) -> jax.Array:
+    """An input in a buffer that starts with it. A slice that a kernel absorbed is no view."""
+    return lax.optimization_barrier(array)
 
 
 def aligned_outputs(arrays: Sequence[jax.Array]) -> list[jax.Array]:

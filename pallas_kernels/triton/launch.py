@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 
 from analysis.dtypes import FP8, U8, DType
-from pallas_kernels.buffers import aligned_outputs, whole_inputs
+from pallas_kernels.buffers import aligned_outputs
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.callback import call_on_host
 from pallas_kernels.triton import compat, interpreter
@@ -74,7 +74,7 @@ def launch(
         return call_on_host(run, out_types, args)
     inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in map(formats.packed, args)]
     outputs = compat.jax_triton().triton_call(
-        *whole_inputs(inputs),
+        *inputs,
         kernel=_jitted(source, name),
         out_type=[out.update(dtype=_passed_as(out.dtype, capability)) for out in out_types],
         grid=grid,

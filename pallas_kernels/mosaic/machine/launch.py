@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from analysis import dtypes
 from analysis.ir.gemm import Array
-from pallas_kernels.buffers import aligned_outputs, whole_inputs
+from pallas_kernels.buffers import aligned_outputs
 from pallas_kernels.mosaic.machine import simulator
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.scalar import formats, host
@@ -47,7 +47,7 @@ class Launch:
     def __call__(self, arguments: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
         if interpret:
             return self._shaped(call_on_host(self.simulate, self.types, arguments))
-        flat = whole_inputs([formats.packed(x).reshape(-1) for x in arguments])
+        flat = [formats.packed(x).reshape(-1) for x in arguments]
         return aligned_outputs(self._shaped(_launch_p.bind(*flat, launch=self)))
 
     def _shaped(self, flat: Sequence[jax.Array]) -> list[jax.Array]:
