@@ -12,7 +12,7 @@ import numpy as np
 from analysis.program.graph import Op, Value, evaluate
 from analysis.rules import products, support
 
-type Replacement = tuple[Callable[..., jax.Array], Sequence[Value]] | None
+type Replacement = tuple[Callable[..., jax.Array | Sequence[jax.Array]], Sequence[Value]] | None
 
 DEPTH = 24
 CAST = "convert_element_type"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import fusion
-from analysis.idioms.shortcuts import driver, lookups, selections, thin
+from analysis.idioms.shortcuts import driver, lookups, ranking, selections, thin
 from analysis.program.graph import Graph, evaluate
 from fusion.primitives.grouped import grouped_dot
 from tests.support import h100, harness
@@ -24,6 +24,7 @@ from tests.support.laws import assert_equal, drawn, lawful
 BF16, F32 = jnp.bfloat16, jnp.float32
 SELECTED, LOOKUP, GROUPED = "only these elements", "makes it a gather", "one grouped product"
 OUTER, ONE_PRODUCT, FUSED = "sums nothing", "is one matrix product", "need not be stored"
+RANKED = "the best groups computed again"
 
 
 @contextlib.contextmanager
@@ -32,6 +33,7 @@ def at_any_size():
         mock.patch.object(selections, "LEAST_GAIN", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
         mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
+        mock.patch.multiple(ranking, LEAST_GAIN=0, GROUP_SIZES=(2,), LONGEST_SORT=8),
     ):
         yield
 
@@ -84,10 +86,58 @@ def look_up(table, rows):
     return jax.nn.one_hot(rows, len(table), dtype=table.dtype) @ table
 
 
+def top(scores, k=3, **kwargs):
+    return lambda *args: lax.top_k(scores(*args), k, **kwargs)
+
+
+def distances(x, y):
+    return (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T
+
+
+def weighted(x, y, weights):
+    """The product is finite and positive, so `weights` decide the signs of zeros and of NaN."""
+    return jnp.where(jnp.isfinite(weights) & (weights != 0), (x @ y + 99) * weights, weights)
+
+
 AB, BATCHED = "f32[4,3]! f32[3,4]!", "f32[2,4,3]! f32[2,3,5]!"
 
 # The first of each kind runs by default.
 KINDS = [
+    {
+        "top_in_total_order": Law(
+            RANKED, top(lambda x, y, w: -weighted(x, y, w)), "f32[3,2]~ f32[2,101]~ f32[3,101]!"
+        ),
+        "top_of_halves": Law(RANKED, top(weighted, 5), "bf16[3,2]~ bf16[2,40]~ bf16[40]!"),
+        "top_of_a_row": Law(RANKED, top(weighted, 1), "f16[1,2]~ f16[2,67]~ f16[67]!"),
+        "top_of_a_vector": Law(RANKED, top(weighted), "f32[2]~ f32[2,67]~ f32[67]!"),
+        "top_of_integers": Law(RANKED, top(jnp.matmul), "s32[3,2] s32[2,33]"),
+        "top_of_infinities": Law(RANKED, top(lambda x, y: jnp.abs(x @ y)), "f32[3,2]! f32[2,33]!"),
+        "top_of_columns": Law(
+            RANKED, top(lambda x, y: x @ y + 0.5, axis=1), "f32[2,35,2]~ f32[2,2,3]~"
+        ),
+        "top_of_batches_under_a_mask": Law(
+            RANKED,
+            top(lambda x, y, mask: jnp.where(mask[:, None], x @ y + 0.5, -jnp.inf)),
+            "f32[2,3,2]~ f32[2,2,35]~ pred[2,35]",
+        ),
+        "nearest_others": Law(
+            RANKED,
+            top(lambda x: jnp.where(jnp.eye(21, dtype=bool), -jnp.inf, -1 - distances(x, x))),
+            "f32[21,2]~",
+        ),
+        "approximately_nearest": Law(
+            RANKED, lambda x, y: lax.approx_min_k(distances(x, y), 3)[0], "f32[3,2]~ f32[35,2]~"
+        ),
+        "approximately_best": Law(
+            RANKED, lambda x, y: lax.approx_max_k(x @ y, 3, 0)[0], "f32[35,2]~ f32[2,3]~"
+        ),
+        "top_after_a_jump": Law(
+            "", top(lambda x, y: jnp.where((s := x @ y) > 0, -s, -9)), "f32[3,2]~ f32[2,33]~"
+        ),
+        "top_of_scores_that_are_kept": Law(
+            "", lambda x, y: (s := x @ y, lax.top_k(s, 3)), "f32[3,2]~ f32[2,33]~"
+        ),
+    },
     {
         "diagonal": Law(SELECTED, lambda a, b: jnp.diag(a @ b), AB),
         "other_diagonal": Law(SELECTED, lambda a, b: jnp.diagonal(a @ b, -1, 2, 1), BATCHED),
@@ -258,6 +308,12 @@ LARGE = {
         [bf16(8, 2048, 512), bf16(512, 8192)],
         34,
     ),
+    "retrieval": (
+        RANKED,
+        top(lambda x, y: jnp.dot(x, y.T, preferred_element_type=F32), 10),
+        [bf16(1024, 384), bf16(1000003, 384)],
+        80,
+    ),
     "one_hot": (LOOKUP, look_up, [bf16(20000, 256), s32(16384)], 1),
     "picked": (GROUPED, picked, [bf16(2048, 512), bf16(8, 512, 768), s32(2048)], 16),
     "fisher": (ONE_PRODUCT, lambda x, y: (outer(x, y) ** 2).sum(0), [f32(1024, 1024)] * 2, 48),
@@ -280,6 +336,7 @@ def test_a_shortcut_is_reported_and_takes_effect(name):
 
 
 NO_GAIN = {
+    "top_of_few": (top(jnp.matmul, 8), [bf16(8192, 2048), bf16(2048, 256)]),
     "most_columns": (lambda x, w: (x @ w)[:, :3000], [bf16(4096, 512), bf16(512, 4096)]),
     "a_copy_of_half_a_weight": (lambda x, w: (x @ w)[:, ::2], [bf16(8, 4096), bf16(4096, 4096)]),
     "many_pairs": (lambda x, i: (x @ x.T)[i, i[::-1]], [bf16(1024, 512), s32(500000)]),
@@ -315,3 +372,22 @@ def test_picked_matrices_go_through_a_grouped_kernel():
     x, w, which = (np.asarray(a, np.float32) for a in args)
     want = np.stack([row @ w[int(i)] for row, i in zip(x, which, strict=True)])
     harness.assert_same(lowered.compile()(*args), want.astype(BF16))
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("mosaic", marks=pytest.mark.slow)])
+def test_the_maxima_of_a_top_k_come_from_a_kernel(backend):
+    args = harness.arrays("bf16[70,32]~2 bf16[515,32]~2")
+    fn = top(lambda x, y: -(jnp.dot(x, y.T, preferred_element_type=F32) + 0.5), 10)
+    graph = Graph(jax.make_jaxpr(fn)(*args))
+    with mock.patch.object(ranking, "LEAST_GAIN", 0):
+        assert_taken(driver.take(graph, driver.saving_work(grouped_dot)), RANKED)
+    driver.take(graph, driver.SAVING_MEMORY)
+
+    def shortened(*arrays):
+        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
+
+    (kernel,) = fusion.explain(shortened, *args, backend=backend).fusions
+    assert "reduce_max" in str(kernel.absorbed)
+    fused = fusion.fuse(shortened, backend=backend, interpret=not harness.ON_GPU, strict=True)
+    for got, want in zip(fused(*args), fn(*args), strict=True):
+        np.testing.assert_array_equal(got, want)

@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 
 from analysis.idioms.matching import Replacement, follows_product, is_plain
-from analysis.idioms.shortcuts import lookups, selections, thin
+from analysis.idioms.shortcuts import lookups, ranking, selections, thin
 from analysis.program.graph import Graph, Op
 from analysis.reasons import Reason
 
@@ -31,6 +31,11 @@ def saving_work(grouped_dot: lookups.GroupedDot) -> list[Shortcut]:
             ["slice", "dynamic_slice", "gather", "reduce_sum"],
             selections.selected_product,
             "only these elements of its product are computed",
+        ),
+        Shortcut(
+            ["top_k", "approx_top_k"],
+            ranking.top_of_product,
+            "only the maxima of groups of scores are stored, and the best groups computed again",
         ),
         Shortcut(["dot_general"], lookups.one_hot_product, "a one-hot operand makes it a gather"),
         Shortcut(
@@ -85,7 +90,9 @@ def take(graph: Graph, shortcuts: Sequence[Shortcut]) -> list[Reason]:
         if found and not op.dead:
             first_new = len(graph.ops)
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                graph.replace(op.output, *graph.trace(op, found[0], *found[1]))
+                results = graph.trace(op, found[0], *found[1])
+            for old, new in zip(op.outputs, results, strict=True):
+                graph.replace(old, new)
             # One shortcut can open another, so what it made is visited next.
             pending += graph.ops[first_new:][::-1]
             del graph.ops[first_new:]

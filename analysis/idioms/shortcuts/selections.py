@@ -7,6 +7,7 @@ labelled by their number in the array that is selected from.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -16,27 +17,19 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.idioms.matching import (
-    DEPTH,
     Replacement,
-    history,
-    is_plain,
     is_positive_zero,
     made_by,
     plus_zero,
 )
 from analysis.idioms.one_hot import one_hot
 from analysis.idioms.shortcuts.gathers import Picks, take
-from analysis.idioms.shortcuts.labelled import Labelled, Labels, Product, contract
-from analysis.program.graph import Op, Value, evaluate
-from analysis.rules import elementwise
+from analysis.idioms.shortcuts.labelled import Labelled, Labels
+from analysis.idioms.shortcuts.narrowing import FLOPS_PER_BYTE, LAUNCH_BYTES, Narrowed, Pick, Recipe
+from analysis.program.graph import Op, Value
 
-_FLOPS_PER_BYTE = 200  # What tensor cores do while memory delivers a byte.
-_LAUNCH_BYTES = 4 << 20  # What memory delivers while a kernel starts.
 _SECTOR_BYTES = 32  # What memory delivers for one element, if its neighbours are not wanted.
 LEAST_GAIN = 2
-_BETWEEN = frozenset(elementwise.TABLE) | {"convert_element_type", "stop_gradient", "name"}
-
-type Pick = Callable[[Labelled], Labelled]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,108 +180,42 @@ def _masked_sum(op: Op) -> _Selection | None:
     return _Selection(source, masking, hot.sources, points, run, {}, axes, math.prod(shape))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Narrowed:
-    """A product that only the selection needs, with its operands labelled as that is."""
-
-    product: Product
-    labels: tuple[Sequence[Hashable], Sequence[Hashable]]
-
-    @staticmethod
-    def of(value: Value) -> _Narrowed | None:
-        origin, transposes = history(value, "transpose")
-        product = Product.of(origin.op)
-        if product is None or not is_plain(product.op):
-            return None
-        if any(op.inputs[0].returned or len(op.inputs[0].users) > 1 for op in transposes):
-            return None
-        roles = list(product.result)
-        for op in transposes:
-            roles = [roles[d] for d in op.params["permutation"]]
-        lhs, rhs = ([roles.index(r) if r in roles else r for r in side] for side in product.roles)
-        return _Narrowed(product, (lhs, rhs))
-
-    def costs(self, selection: _Selection) -> tuple[float, float]:
-        """What the whole product and the selected one take, in bytes of memory traffic."""
-        op = self.product.op
-        operands = [
-            {label: size for label, size in zip(labels, value.shape, strict=True) if size > 1}
-            for labels, value in zip(self.labels, op.inputs, strict=True)
-        ]
-        depth = math.prod(size for a, size in operands[0].items() if not isinstance(a, int))
-        per_result = 2 * depth / _FLOPS_PER_BYTE + op.output.dtype.itemsize
-        results = selection.size(dict(enumerate(selection.source.shape)))
-        # A batch of matrix-vector products reads its gathered operands where they are.
-        is_fused = bool(selection.picked) and results * depth in map(selection.size, operands)
-        narrowed = results * per_result
-        for sizes, value in zip(operands, op.inputs, strict=True):
-            count = selection.size(sizes)
-            size = count * value.nbytes / value.size
-            if any(axis in selection.picked for axis in list(sizes)[-1:]):
-                narrowed += min(count * _SECTOR_BYTES, value.nbytes)
-            is_copied = any(axis in selection.picked or axis in selection.window for axis in sizes)
-            narrowed += 3 * size + _LAUNCH_BYTES if is_copied and not is_fused else size
-        return op.output.size * per_result + sum(value.nbytes for value in op.inputs), narrowed
-
-    def selected(self, pick: Pick, operands: Sequence[jax.Array], kept: Labels) -> Labelled:
-        x, y = (pick(Labelled.of(*each)) for each in zip(operands, self.labels, strict=True))
-        op = self.product.op
-        return contract(x, y, kept, op.params["precision"], op.output.dtype)
-
-
-def _only_for(selection: _Selection) -> tuple[list[Op], dict[Value, _Narrowed]]:
-    """The elementwise operations, in order, and the products that nothing else needs."""
-    cone: dict[Op, None] = {}
-
-    def gather(value: Value, depth: int) -> None:
-        op = value.op
-        if op is None or op in cone or value.shape != selection.source.shape:
-            return
-        if op.name in _BETWEEN and depth < DEPTH and len(cone) < 2 * DEPTH:
-            for operand in op.inputs:
-                gather(operand, depth + 1)
-        cone[op] = None
-
-    gather(selection.source, 0)
-    inside, between, narrowed = {selection.consumer}, [], {}
-    for op in reversed(cone):
-        if op.output.returned or not op.output.users or not inside.issuperset(op.output.users):
-            continue
-        if op.name in _BETWEEN:
-            inside.add(op)
-            between.append(op)
-        elif product := _Narrowed.of(op.output):
-            narrowed[op.output] = product
-    return between[::-1], narrowed
+def _costs(product: Narrowed, selection: _Selection) -> tuple[float, float]:
+    """What the whole product and the selected one take, in bytes of memory traffic."""
+    op = product.product.op
+    operands = [
+        {label: size for label, size in zip(labels, value.shape, strict=True) if size > 1}
+        for labels, value in zip(product.labels, op.inputs, strict=True)
+    ]
+    depth = math.prod(size for a, size in operands[0].items() if not isinstance(a, int))
+    per_result = 2 * depth / FLOPS_PER_BYTE + op.output.dtype.itemsize
+    results = selection.size(dict(enumerate(selection.source.shape)))
+    # A batch of matrix-vector products reads its gathered operands where they are.
+    is_fused = bool(selection.picked) and results * depth in map(selection.size, operands)
+    narrowed = results * per_result
+    for sizes, value in zip(operands, op.inputs, strict=True):
+        count = selection.size(sizes)
+        size = count * value.nbytes / value.size
+        if any(axis in selection.picked for axis in list(sizes)[-1:]):
+            narrowed += min(count * _SECTOR_BYTES, value.nbytes)
+        is_copied = any(axis in selection.picked or axis in selection.window for axis in sizes)
+        narrowed += 3 * size + LAUNCH_BYTES if is_copied and not is_fused else size
+    return op.output.size * per_result + sum(value.nbytes for value in op.inputs), narrowed
 
 
 def selected_product(op: Op) -> Replacement:
     kinds = {"gather": _gather, "reduce_sum": _masked_sum}
     if not op.output.size or (selection := kinds.get(op.name, _slice)(op)) is None:
         return None
-    between, narrowed = _only_for(selection)
-    costs = [product.costs(selection) for product in narrowed.values()]
+    recipe = Recipe.of(selection.source, selection.consumer)
+    costs = [_costs(product, selection) for product in recipe.products.values()]
     if not costs or any(after * LEAST_GAIN > before for before, after in costs):
         return None
-    made = {*narrowed, *(op.output for op in between)}
-    others = list(dict.fromkeys(v for op in between for v in op.inputs if v not in made))
-    operands = [value for each in narrowed.values() for value in each.product.op.inputs]
-    args = [*others, *operands, *selection.args]
+    args = [*recipe.args, *selection.args]
 
     def run(*arrays: jax.Array) -> jax.Array:
         given = dict(zip(args, arrays, strict=True))
-
-        def select(pick: Pick) -> Labelled:
-            found = {v: pick(Labelled.of(given[v], range(len(v.shape)))) for v in others}
-            for value, each in narrowed.items():
-                both = [given[operand] for operand in each.product.op.inputs]
-                found[value] = each.selected(pick, both, selection.labels)
-            known = {v: x.arranged(selection.labels) for v, x in found.items()}
-            shape = jnp.broadcast_shapes(*(x.shape for x in known.values()))
-            known = {v: jnp.broadcast_to(x, shape) for v, x in known.items()}
-            (result,) = evaluate(between, known, [selection.source])
-            return Labelled.of(result, selection.labels)
-
+        select = functools.partial(recipe.select, given, selection.labels)
         result = selection.run(select, *(given[value] for value in selection.args))
         return jnp.broadcast_to(result, op.output.shape)
 
