@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import fusion
-from analysis.idioms.shortcuts import driver, lookups, ranking, selections, thin
+from analysis.idioms.shortcuts import driver, lookups, narrowing, ranking, selections, thin
+from analysis.idioms.shortcuts.labelled import contract
 from analysis.program.graph import Graph, evaluate
 from fusion.primitives.grouped import grouped_dot
 from tests.support import h100, harness
@@ -132,7 +133,13 @@ KINDS = [
             RANKED, lambda x, y: lax.approx_max_k(x @ y, 3, 0)[0], "f32[35,2]~ f32[2,3]~"
         ),
         "top_after_a_jump": Law(
-            "", top(lambda x, y: jnp.where((s := x @ y) > 0, -s, -9)), "f32[3,2]~ f32[2,33]~"
+            RANKED, top(lambda x, y: jnp.where((s := x @ y) > 0, -s, -9)), "f32[3,2]~ f32[2,33]~"
+        ),
+        "top_after_moves": Law(
+            RANKED, top(lambda x, y: (x @ y + 0.5).T.reshape(2, 3, -1)), "f32[33,2]~ f32[2,6]~"
+        ),
+        "top_of_merged_rows": Law(
+            "", top(lambda x, y: (x @ y + 0.5).reshape(2, -1)), "f32[4,2]~ f32[2,33]~"
         ),
         "top_of_scores_that_are_kept": Law(
             "", lambda x, y: (s := x @ y, lax.top_k(s, 3)), "f32[3,2]~ f32[2,33]~"
@@ -391,3 +398,22 @@ def test_the_maxima_of_a_top_k_come_from_a_kernel(backend):
     fused = fusion.fuse(shortened, backend=backend, interpret=not harness.ON_GPU, strict=True)
     for got, want in zip(fused(*args), fn(*args), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.slow)])
+def test_a_score_that_jumps_when_computed_again_displaces_no_other(dtype):
+    errors = iter([2.0**-10, 0.0])
+
+    def rounded_otherwise(*args):
+        product = contract(*args)
+        return dataclasses.replace(product, array=product.array + next(errors))
+
+    # The zero is the nearest at first, and then masked. Its neighbour is masked both times.
+    x, y = jnp.ones((1, 2), dtype), jnp.array([[5, 6, 0, -1, 1, 9, 2, 8]] * 2, dtype)
+    fn = top(lambda x, y: jnp.where((s := x @ y) > 0, -s, -jnp.inf), 2)
+    graph = Graph(jax.make_jaxpr(fn)(x, y))
+    with at_any_size(), mock.patch.object(narrowing, "contract", rounded_otherwise):
+        assert_taken(driver.take(graph, driver.saving_work(grouped_dot)), RANKED)
+    known = dict(zip(graph.inputs, (x, y), strict=True))
+    values, places = jax.jit(lambda: evaluate(graph.ops, known, graph.outputs))()
+    assert (values.tolist(), places.tolist()) == ([[-(2.0**-10), -2]], [[2, 4]])

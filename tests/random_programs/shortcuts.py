@@ -34,6 +34,15 @@ def part_of_a_product(b: Builder) -> list[Value]:
     return pick_label(b, y)
 
 
+def top_of_a_product(b: Builder) -> list[Value]:
+    (m, k), n, batch = _extents(b, 2), b.pick((64, 131, 200)), (2,) * b.chance(25)
+    y = b.let("{0} @ {1}", *_matrices(b, (*batch, m, k), (*batch, k, n)))
+    for _ in range(b.between(0, 2)):
+        side = b.input(elementwise.broadcastable(b, y.shape), y.dtype)
+        y = elementwise.combine(b, y, side) if b.chance(50) else elementwise.unary(b, y)
+    return [b.let(f"lax.top_k({{0}}, {b.between(1, 3)})[{b.between(0, 1)}]", y)]
+
+
 def one_hot_rows(b: Builder) -> list[Value]:
     rows, width, count = b.small_extent(), b.small_extent(), b.small_extent()
     (table,), picks = _matrices(b, (rows, width)), b.indices((count,), rows)
@@ -73,4 +82,10 @@ def thin_products(b: Builder) -> list[Value]:
     return [b.let(template, *_matrices(b, *shapes), b.indices((count, n), 24))]
 
 
-STRUCTURES = {part_of_a_product: 5, one_hot_rows: 2, picked_matrices: 2, thin_products: 3}
+STRUCTURES = {
+    part_of_a_product: 5,
+    top_of_a_product: 2,
+    one_hot_rows: 2,
+    picked_matrices: 2,
+    thin_products: 3,
+}

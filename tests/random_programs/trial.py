@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import fusion
-from analysis.idioms.shortcuts import lookups, selections, thin
+from analysis.idioms.shortcuts import lookups, ranking, selections, thin
 from fusion.plan import chooser
 from tests.random_programs.subject import AXIS, Program, unchanged
 from tests.random_programs.widened import widened
@@ -75,6 +75,7 @@ def _choosing(backend: str, seed: int):
     with (
         chooser.choose_with((parts_picker if backend == "auto" else tiling_picker)(seed)),
         mock.patch.object(selections, "LEAST_GAIN", 0),
+        mock.patch.object(ranking, "LEAST_GAIN", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
         mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
     ):

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from analysis import dtypes
-from analysis.dtypes import I32
-from analysis.idioms.matching import Replacement, plus_zero
+from analysis.dtypes import I32, DType
+from analysis.idioms.matching import Replacement, is_plain, made_by, plus_zero
 from analysis.idioms.shortcuts.gathers import take
 from analysis.idioms.shortcuts.labelled import Labelled
 from analysis.idioms.shortcuts.narrowing import LAUNCH_BYTES, Recipe
-from analysis.program.graph import Op
+from analysis.program.graph import Op, Value
 from analysis.rules import elementwise, reductions
 
 GROUP_SIZES = (16, 32, 64, 128, 256)
@@ -38,55 +38,111 @@ _LAUNCHES = 12
 
 @dataclasses.dataclass(frozen=True)
 class _Ranking:
-    """What a `top_k` or an `approx_top_k` asks for. Off a TPU the latter too is exact."""
+    """The `k` best along `axis` of `scores`, which `moves` then take to `op`.
+
+    That is a `top_k` or an `approx_top_k`. Off a TPU the latter too is exact.
+    """
 
     op: Op
+    scores: Value
+    axis: int
+    k: int
+    moves: tuple[tuple[Op, int], ...] = ()  # Each with the axis that it makes of the ranked one.
 
-    @property
-    def axis(self) -> int:
-        name = "axis" if self.op.name == "top_k" else "reduction_dimension"
-        return self.op.params[name] % len(self.op.inputs[0].shape)
+    @staticmethod
+    def of(op: Op) -> _Ranking:
+        scores = op.inputs[0]
+        axis = op.params["axis" if op.name == "top_k" else "reduction_dimension"] % len(
+            scores.shape
+        )
+        ranking = _Ranking(op, scores, axis, op.outputs[0].shape[axis])
+        while earlier := ranking._before_a_move():
+            ranking = earlier
+        return ranking
+
+    def _before_a_move(self) -> _Ranking | None:
+        """The same ranking before a transposition, or a reshape of the other axes."""
+        move = made_by(self.scores, "transpose", "reshape")
+        if move is None or self.scores.returned or len(self.scores.users) > 1:
+            return None
+        source, axis = move.inputs[0], None
+        if move.name == "transpose":
+            axis = move.params["permutation"][self.axis]
+        elif not move.params["dimensions"]:
+            run = self.length, math.prod(self.scores.shape[self.axis :])
+            runs = [(n, math.prod(source.shape[d:])) for d, n in enumerate(source.shape)]
+            axis = runs.index(run) if run in runs else None
+        if axis is None or not is_plain(move):
+            return None
+        return _Ranking(self.op, source, axis, self.k, ((move, self.axis), *self.moves))
 
     @property
     def length(self) -> int:
-        return self.op.inputs[0].shape[self.axis]
+        return self.scores.shape[self.axis]
 
     @property
-    def k(self) -> int:
-        return self.op.outputs[0].shape[self.axis]
+    def consumer(self) -> Op:
+        return self.moves[0][0] if self.moves else self.op
 
-    def keys(self, scores: jax.Array) -> jax.Array:
+    def finish(self, best: jax.Array) -> jax.Array:
+        """Lays out `best`, whose last axis has each row's k, as `op` does."""
+        best = jnp.moveaxis(best, -1, self.axis)
+        for move, axis in self.moves:
+            if move.name == "transpose":
+                best = best.transpose(move.params["permutation"])
+            else:
+                best = best.reshape(*move.output.shape[:axis], -1, *move.output.shape[axis + 1 :])
+        return best
+
+    def to_keys(self, scores: jax.Array) -> jax.Array:
         """Integers that are larger for better scores.
 
         `top_k` puts floats in their total order, from -NaN through -0 and 0 to NaN. A maximum of
         floats would rank a group by its -NaN.
         """
-        keys = scores
-        if dtypes.is_float(scores.dtype):
-            if self.op.name == "approx_top_k":  # Its zeros are equal.
-                scores = plus_zero(scores)
-            signed = jnp.iinfo(f"int{dtypes.bits(scores.dtype)}")
-            bits = lax.bitcast_convert_type(scores, signed.dtype).astype(I32)
-            keys = bits ^ ((bits >> 31) & signed.max)
+        if not dtypes.is_float(scores.dtype):
+            return self._directed(scores)
+        if self.op.name == "approx_top_k":  # Its zeros are equal.
+            scores = plus_zero(scores)
+        bits = lax.bitcast_convert_type(scores, self._signed).astype(I32)
+        return self._directed(self._mirror_negatives(bits))
+
+    def to_scores(self, keys: jax.Array) -> jax.Array:
+        if not dtypes.is_float(self.scores.dtype):
+            return self._directed(keys)
+        bits = self._mirror_negatives(self._directed(keys))
+        return lax.bitcast_convert_type(bits.astype(self._signed), self.scores.dtype)
+
+    @property
+    def _signed(self) -> DType:
+        return jnp.dtype(f"int{dtypes.bits(self.scores.dtype)}")
+
+    def _mirror_negatives(self, bits: jax.Array) -> jax.Array:
+        return bits ^ ((bits >> 31) & jnp.iinfo(self._signed).max)
+
+    def _directed(self, keys: jax.Array) -> jax.Array:
         return keys if self.op.params.get("is_max_k", True) else ~keys
 
 
-def _maxima(keys: jax.Array, axis: int, size: int) -> jax.Array:
-    """The largest key of each group along `axis`, which `size` divides. The groups come last."""
-    grouped = keys.reshape(*keys.shape[:axis], -1, size, *keys.shape[axis + 1 :])
-    return jnp.moveaxis(lax.reduce_max(grouped, [axis + 1]), axis, -1)
+def _grouped(keys: jax.Array, axis: int, size: int) -> jax.Array:
+    """Cuts `axis` into the groups, and after it their `size` members."""
+    return keys.reshape(*keys.shape[:axis], -1, size, *keys.shape[axis + 1 :])
 
 
 def _along(x: jax.Array, places: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, places, -1, mode="promise_in_bounds")
 
 
-def _candidates(maxima: jax.Array, size: int, length: int, k: int) -> jax.Array:
-    """The places, in order, of each row's k best groups and of what follows the last whole one."""
-    groups = lax.sort(_best(maxima, k), is_stable=False)
-    *rows, count = maxima.shape
-    places = (groups[..., None] * size + lax.iota(I32, size)).reshape(*rows, k * size)
-    rest = jnp.arange(count * size, length, dtype=I32)
+def _best_groups(maxima: jax.Array, k: int) -> jax.Array:
+    """In the order of their places, by which ties between their members go."""
+    return lax.sort(_best(maxima, k), is_stable=False)
+
+
+def _candidates(groups: jax.Array, size: int, length: int) -> jax.Array:
+    """The places in each row's `groups`, and those that follow the last whole group."""
+    rows = groups.shape[:-1]
+    places = (groups[..., None] * size + lax.iota(I32, size)).reshape(*rows, -1)
+    rest = jnp.arange(length - length % size, length, dtype=I32)
     return jnp.concatenate([places, jnp.broadcast_to(rest, (*rows, rest.size))], -1)
 
 
@@ -96,8 +152,8 @@ def _best(keys: jax.Array, k: int) -> jax.Array:
     size = math.isqrt(length // k)
     if length <= LONGEST_SORT or size < 4:
         return lax.top_k(keys, k)[1]
-    maxima = _maxima(keys[..., : length - length % size], keys.ndim - 1, size)
-    places = _candidates(maxima, size, length, k)
+    maxima = _grouped(keys[..., : length - length % size], keys.ndim - 1, size).max(-1)
+    places = _candidates(_best_groups(maxima, k), size, length)
     return _along(places, _best(_along(keys, places), k))
 
 
@@ -120,10 +176,7 @@ def _at(places: Labelled, axis: int, x: Labelled) -> Labelled:
 
 
 def _jumps(recipe: Recipe) -> bool:
-    """Whether a product's last place could change a score by much, as in `where(y > 0, y, inf)`.
-
-    A group could then be chosen for a score that it no longer has when it is computed again.
-    """
+    """Whether a product's last place could change a score by much, as in `where(y > 0, y, inf)`."""
     inexact = {value for value in recipe.products if dtypes.is_float(value.dtype)}
     for op in recipe.between:
         if inexact.isdisjoint(op.inputs):
@@ -137,6 +190,22 @@ def _jumps(recipe: Recipe) -> bool:
             return True
         inexact.add(op.output)
     return False
+
+
+def _upheld(
+    ranking: _Ranking, again: jax.Array, size: int, maxima: jax.Array, leaders: jax.Array
+) -> jax.Array:
+    """The candidates' scores, where no group has lost the one for which it was chosen.
+
+    A score that jumps down when it is computed `again` would leave its rank to one that is no
+    candidate. It keeps its first value instead. `leaders` says which member had each of `maxima`.
+    """
+    members, rest = jnp.split(again, [ranking.k * size], -1)
+    members = _grouped(members, again.ndim - 1, size)
+    fell = ranking.to_keys(members) < maxima.min(-1)[..., None, None]
+    led = leaders[..., None] == lax.iota(I32, size)
+    members = jnp.where(led & fell, ranking.to_scores(maxima)[..., None], members)
+    return jnp.concatenate([members.reshape(*again.shape[:-1], -1), rest], -1)
 
 
 def _group_size(ranking: _Ranking, recipe: Recipe) -> int | None:
@@ -166,26 +235,32 @@ def _group_size(ranking: _Ranking, recipe: Recipe) -> int | None:
 
 
 def top_of_product(op: Op) -> Replacement:
-    ranking, scores = _Ranking(op), op.inputs[0]
-    if scores.dtype not in reductions.TYPES or not ranking.k:
+    ranking = _Ranking.of(op)
+    if ranking.scores.dtype not in reductions.TYPES or not ranking.k:
         return None
-    recipe = Recipe.of(scores, op)
-    if not recipe.products or _jumps(recipe) or not (size := _group_size(ranking, recipe)):
+    recipe = Recipe.of(ranking.scores, ranking.consumer)
+    if not recipe.products or not (size := _group_size(ranking, recipe)):
         return None
-    axis, length, k, args = ranking.axis, ranking.length, ranking.k, recipe.args
-    labels = tuple(range(len(scores.shape)))
+    axis, length, args = ranking.axis, ranking.length, recipe.args
+    labels = tuple(range(len(ranking.scores.shape)))
     by_row = (*labels[:axis], *labels[axis + 1 :], axis)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(args, arrays, strict=True))
-        grouped = recipe.select(
-            given, labels, functools.partial(_first, length - length % size, axis)
-        )
-        maxima = _maxima(ranking.keys(grouped.arranged(labels)), axis, size)
-        places = _candidates(maxima, size, length, k)
-        pick = functools.partial(_at, Labelled.of(places, by_row), axis)
-        again = recipe.select(given, by_row, pick).arranged(by_row)
-        best = _best(ranking.keys(again), k)
-        return [jnp.moveaxis(_along(x, best), -1, axis) for x in (again, places)]
+        whole_groups = functools.partial(_first, length - length % size, axis)
+        scores = recipe.select(given, labels, whole_groups).arranged(labels)
+        keys = _grouped(ranking.to_keys(scores), axis, size)
+        maxima = keys.max(axis + 1).transpose(by_row)
+        groups = _best_groups(maxima, ranking.k)
+        places = _candidates(groups, size, length)
+        candidates = functools.partial(_at, Labelled.of(places, by_row), axis)
+        again = recipe.select(given, by_row, candidates).arranged(by_row)
+        # Or XLA could compute them once to rank and once to return, with other roundings.
+        again = lax.optimization_barrier(again)
+        if _jumps(recipe):
+            leaders = lax.argmax(keys, axis + 1, I32).transpose(by_row)
+            again = _upheld(ranking, again, size, _along(maxima, groups), _along(leaders, groups))
+        best = _best(ranking.to_keys(again), ranking.k)
+        return [ranking.finish(_along(x, best)) for x in (again, places)]
 
     return run, args
