@@ -141,9 +141,9 @@ class ChainChooser:
                 break
         if not ranking:
             raise refusal or Refusal("no tile of it fits in an SM's registers and shared memory")
-        if force := _FORCE.get():
-            return [(force(chain, config), seconds) for config, seconds in ranking]
-        return sorted(ranking, key=lambda entry: entry[1])
+        ranking.sort(key=lambda entry: entry[1])
+        force = _FORCE.get()
+        return [(force(chain, config) if force else config, seconds) for config, seconds in ranking]
 
     def choose(self, graph: Graph, family: Family) -> list[ChainChoice]:
         """A choice for each link. Raises `Refusal` to leave the products apart."""

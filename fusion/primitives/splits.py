@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from fusion import fallback, targets
 from fusion.compat import slice_in_dim
 from fusion.options import Options
+from pallas_kernels import buffers
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch, split_copy
 
@@ -79,7 +80,11 @@ def _lower_to_kernel(
         and targets.is_per_device(ctx.module_context.axis_context)
     ):
         return _lower_to_slices(ctx, x, axis=axis, ranges=ranges)
-    kernel = partial(split_copy.split_copy, axis=axis, ranges=ranges, capability=gpu.capability)
+
+    def kernel(array: jax.Array) -> Sequence[jax.Array]:
+        whole = buffers.unviewed(array)
+        return split_copy.split_copy(whole, axis=axis, ranges=ranges, capability=gpu.capability)
+
     plain = partial(_slices, axis=axis, ranges=ranges)
     return fallback.lower("building split_copy", Options(), ctx, [x], kernel, plain, is_kernel=True)
 
