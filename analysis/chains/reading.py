@@ -206,13 +206,13 @@ class Reading:
             return widened(weight) * widened(values), None
         operand = self._operands(sink.op, weight, values)[1]
         narrow = unwidened(values)
-        if operand.dtype == F32 and narrow.dtype == BF16 and _ends_in_16_bits(sink.op.output):
+        if operand.dtype == F32 and narrow.dtype == BF16 and ends_in_16_bits(sink.op.output):
             # The contract lets an f32 cotangent enter as bf16, unless the program forbids it.
             return weight, operand if self.exact else narrow
         return weight, operand
 
 
-def _ends_in_16_bits(value: Value, depth: int = 8) -> bool:
+def ends_in_16_bits(value: Value, depth: int = 8) -> bool:
     """Whether every use of `value` is soon rounded to 16 bits."""
     if dtypes.bits(value.dtype) <= 16:
         return dtypes.is_float(value.dtype)
@@ -221,4 +221,4 @@ def _ends_in_16_bits(value: Value, depth: int = 8) -> bool:
     )
     if value.returned or not depth or not passes_on:
         return False
-    return all(_ends_in_16_bits(op.output, depth - 1) for op in value.users)
+    return all(ends_in_16_bits(op.output, depth - 1) for op in value.users)

@@ -16,6 +16,7 @@ from analysis import idioms
 from analysis.chains.driver import Chained, fuse_chains
 from analysis.grow.driver import Fused, fuse_products, leave_products
 from analysis.idioms.shortcuts import driver as shortcuts
+from analysis.pieces.driver import run_in_pieces
 from analysis.program.graph import REGION, Graph, Op, transparent_body
 from analysis.reasons import Reason, Refusal
 from analysis.rules import products
@@ -50,6 +51,7 @@ class Plan:
     declined: list[Reason]
     shortcuts: Sequence[Reason] = ()
     chains: Sequence[Chained[ChainChoice]] = ()
+    has_pieces: bool = False
 
     @property
     def changes_program(self) -> bool:
@@ -124,14 +126,16 @@ def make_plan(
         chains, unchained = fuse_chains(
             graph, failures.refusing("planning a chain", options, choose_chains)
         )
+        looped = run_in_pieces(graph) if is_auto else []
         idioms.restate(graph, idioms.AFTER_CHAINS)
         taken += shortcuts.take(graph, saving_memory)
         layouts.sink_transpositions(graph)
         choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
         fused, declined = fuse_products(graph, guarded, decided)
-        plan = Plan(graph, [_with_reasons(x, unchained) for x in fused], declined, taken, chains)
-        if taken and not fused and not chains:  # The idioms only serve kernels.
+        fused = [_with_reasons(x, unchained) for x in fused]
+        plan = Plan(graph, fused, declined, taken + looped, chains, bool(looped))
+        if taken and not (fused or chains or looped):  # The idioms only serve kernels.
             graph, taken = shortened()
             taken += shortcuts.take(graph, saving_memory)
             return Plan(graph, [], plan.declined, shortcuts=taken)
@@ -147,7 +151,8 @@ def make_plan(
             decided = dict(known)
             plan = draft(chain_chooser, chooser, decided)
             objection = None
-            is_settled = options.strict or plan.chains or referee.is_idle or referee.has_questions
+            saves_memory = plan.chains or plan.has_pieces
+            is_settled = options.strict or saves_memory or referee.is_idle or referee.has_questions
             if plan.fused and not is_settled:
                 brief = overall.is_brief(_PROGRAM.get(jaxpr), target.device)
                 plain = Graph(jaxpr, inline)

@@ -1,0 +1,93 @@
+"""Finds the products that are too large to store, and puts a loop in the place of each section."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import jax
+
+from analysis.idioms.matching import is_plain
+from analysis.pieces.loop import Loop
+from analysis.pieces.section import Section, around, following
+from analysis.program.graph import Graph, Op
+from analysis.reasons import Reason, Refusal
+
+# Sizes are in elements, which a softmax holds in f32 whatever the product's type is.
+HUGE = 10**9 // 4  # A smaller result is stored whole.
+PIECE = 640 * 2**20 // 4
+# Each piece reads and writes the sums over rows. With fewer rows than this, that takes longer than
+# the product that adds to them.
+FEWEST_ROWS = 1024
+_TILE_ROWS = 256
+_LEAST_SAVING = 4  # How many times larger the result is than its operands, and than a piece.
+
+
+def _is_huge(op: Op) -> bool:
+    if op.name != "dot_general" or not is_plain(op) or op.output.size < HUGE:
+        return False
+    if any(value.aval.sharding.mesh.size > 1 for value in op.inputs):
+        return False
+    return all(_LEAST_SAVING * value.size <= op.output.size for value in op.inputs)
+
+
+def _loop(section: Section, axis: int) -> tuple[Loop, int]:
+    """The loop along one axis of the product, and by how many elements its pieces are too large."""
+    cuts, whole = section.cut(axis), section.seed.output
+    extent, statistic = whole.shape[axis], section.statistic
+    width = statistic.inputs[0].size // statistic.output.size
+    carried = sum(op.output.size for op in section.ops if cuts[op][-1] is None)
+    # A piece that is much smaller than the sums beside it would save little more.
+    budget = max(min(PIECE, whole.size // _LEAST_SAVING), FEWEST_ROWS * width, carried)
+    unit = whole.size // extent
+    length = max(budget // unit, 1)
+    aligned = _TILE_ROWS // math.gcd(_TILE_ROWS, max(unit // width, 1))
+    if length > aligned:
+        length -= length % aligned
+    if 2 * length > extent:
+        raise Refusal("it has too few rows")
+    return Loop(section, cuts, extent, length), max(length * unit - budget, 0)
+
+
+def _best_loop(section: Section) -> Loop:
+    loops = []
+    for axis, size in enumerate(section.seed.output.shape):
+        if size > 1:
+            with contextlib.suppress(Refusal):
+                loops.append(_loop(section, axis))
+    if not loops:
+        raise Refusal("no axis can be cut")
+    return min(loops, key=lambda found: (found[1], found[0].count))[0]
+
+
+def _substitute(graph: Graph, loop: Loop) -> None:
+    """Puts `loop` where its section ends. What read an earlier result of it moves after it."""
+    section = loop.section
+    own = {op for op in section.ops if op not in section.copied}
+    end = graph.ops.index(section.ops[-1]) + 1
+    before, after = graph.ops[:end], graph.ops[end:]
+    waiting = following(before, own)
+    effects = [op in waiting for op in before if op.effects]
+    if effects != sorted(effects):
+        raise Refusal("effects would change their order")
+    old = section.results
+    graph.ops = [op for op in before if op not in waiting]
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        new = graph.trace(section.seed, loop.run, *section.operands)
+    graph.ops += [op for op in before if op in waiting] + after
+    for value, result in zip(old, new, strict=True):
+        graph.replace(value, result)
+    graph.tentative = [each for each in graph.tentative if own.isdisjoint(each.new)]
+    graph.prune()
+
+
+def run_in_pieces(graph: Graph) -> list[Reason]:
+    """Rewrites `graph`, and says which products now run in pieces."""
+    taken = []
+    for seed in list(filter(_is_huge, graph.ops)):
+        if not seed.dead:
+            with contextlib.suppress(Refusal):
+                _substitute(graph, loop := _best_loop(around(seed, graph.ops)))
+                effect = f"it runs in {loop.count} pieces of rows, so it is never stored whole"
+                taken.append(Reason(seed.name, str(seed), seed.line, effect))
+    return taken

@@ -1,0 +1,205 @@
+"""A loss over wide products runs in pieces of rows, and never stores its logits whole."""
+
+import functools
+import math
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import fusion
+from analysis import idioms
+from analysis.pieces import driver
+from analysis.program.graph import Graph, evaluate
+from fusion import oracle
+from tests.support import h100
+from tests.support.fusing import fusing_on
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+BATCH, TIME, WIDTH, WORDS = 2, 35, 12, 52
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+@pytest.fixture
+def small_budget():
+    with mock.patch.multiple(driver, HUGE=2000, PIECE=16 * WORDS, FEWEST_ROWS=1):
+        yield
+
+
+def logits(x, w, **kwargs):
+    return jnp.dot(x, w, preferred_element_type=F32, **kwargs)
+
+
+def plain(x, w, labels):
+    return cross_entropy(logits(x, w), labels).mean()
+
+
+def by_hand(x, w, labels):
+    logs = jax.nn.log_softmax((x @ w).astype(F32)).reshape(-1, WORDS)
+    return -logs[jnp.arange(labels.size), labels.ravel()].mean()
+
+
+def smoothed(x, w, labels):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, WORDS), 0.1)
+    return optax.softmax_cross_entropy(logits(x, w), targets).mean()
+
+
+def tied(x, w, labels):
+    hidden = jnp.tanh(w.T[jnp.roll(labels, 1)] + x)
+    return cross_entropy(jnp.einsum("btd,vd->btv", hidden, w.T).astype(F32), labels).mean()
+
+
+def ignoring(x, w, labels):
+    labels = jnp.where(labels % 3 == 0, -100, labels)
+    weights = (labels >= 0) * jnp.linspace(1, 2, TIME)
+    return (cross_entropy(logits(x, w), jnp.maximum(labels, 0)) * weights).sum() / weights.sum()
+
+
+def capped_with_bias_and_z_loss(x, w, labels):
+    z = 5 * jnp.tanh((logits(x, w) + w[0]) / 5)
+    return (cross_entropy(z, labels) + 0.1 * jax.nn.logsumexp(z, -1) ** 2).mean()
+
+
+def focal(x, w, labels):
+    each = cross_entropy(logits(x, w), labels)
+    return ((1 - jnp.exp(-each)) ** 2 * each).sum()
+
+
+def shifted(x, w, labels):
+    return cross_entropy(logits(x, w)[:, :-1], labels[:, 1:]).mean()
+
+
+def distilled(x, w, labels):
+    teacher = lax.stop_gradient(jax.nn.softmax(logits(x[::-1], w)))
+    return optax.softmax_cross_entropy(logits(x, w), teacher).mean()
+
+
+def with_accuracy(x, w, labels):
+    z = logits(x, w)
+    return cross_entropy(z, labels).mean() + (z.argmax(-1) == labels).mean()
+
+
+LOSSES = [
+    *(plain, by_hand, smoothed, tied, ignoring, capped_with_bias_and_z_loss),
+    *(focal, shifted, distilled, with_accuracy),
+]
+
+
+def arguments(dtype, width=WIDTH, rows=(BATCH, TIME), words=WORDS):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(*rows, width)), rng.normal(size=(width, words)) / math.sqrt(width)
+    return jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(rng.integers(0, words, rows))
+
+
+def step(loss):
+    return jax.value_and_grad(loss, (0, 1))
+
+
+def in_pieces(fn, *args):
+    """The rewritten function, and what was said of it."""
+    graph = Graph(jax.make_jaxpr(fn)(*args))
+    idioms.restate(graph, idioms.BEFORE_CHAINS)
+    taken = driver.run_in_pieces(graph)
+
+    def run(*arrays):
+        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
+
+    return run, taken
+
+
+def largest_stored(jaxpr):
+    """The size of the largest array that a product or a loop reads or writes."""
+    sizes = [0]
+    for op in Graph(jaxpr).ops:
+        if op.name in ("dot_general", "scan"):
+            sizes += (value.size for value in (*op.inputs, *op.outputs))
+        if op.name == "scan":
+            sizes.append(largest_stored(op.params["jaxpr"]))
+    return max(sizes)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_keeps_its_gradients_and_has_no_logits(small_budget, loss):
+    args = arguments(F32)
+    run, taken = in_pieces(step(loss), *args)
+    assert len(taken) == 1
+    assert largest_stored(jax.make_jaxpr(run)(*args)) <= BATCH * TIME * WORDS // 2
+    expected = jax.tree.leaves(jax.jit(step(loss))(*args))
+    for ours, theirs in zip(jax.jit(run)(*args), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+
+
+def operand_types(fn, *args):
+    run, taken = in_pieces(fn, *args)
+    assert taken
+    (loop,) = (eqn for eqn in jax.make_jaxpr(run)(*args).eqns if eqn.primitive.name == "scan")
+    products = [op for op in Graph(loop.params["jaxpr"]).ops if op.name == "dot_general"]
+    return {str(value.dtype) for op in products for value in op.inputs}
+
+
+def test_a_cotangent_is_rounded_only_where_the_contract_allows(small_budget):
+    def precise(x, w, labels):
+        return cross_entropy(logits(x, w, precision="highest"), labels).mean()
+
+    def wide_result(x, w, labels):
+        return logits(jax.nn.softmax(logits(x, w)), w.T)
+
+    assert operand_types(step(plain), *arguments(BF16)) == {"bfloat16"}
+    assert operand_types(step(plain), *arguments(F32)) == {"float32"}
+    assert "float32" in operand_types(step(precise), *arguments(BF16))
+    assert "float32" in operand_types(wide_result, *arguments(BF16))
+
+
+def root_of_mean(x, w, labels):
+    return jnp.sqrt(plain(x, w, labels))
+
+
+def both_ways(x, w, labels):
+    z = logits(x, w)
+    return jax.nn.logsumexp(z, (0, 1)).mean() + jax.nn.logsumexp(z, -1).mean()
+
+
+def with_logits(x, w, labels):
+    def loss(w):
+        z = logits(x, w)
+        return cross_entropy(z, labels).mean(), z
+
+    return jax.grad(loss, has_aux=True)(w)
+
+
+@pytest.mark.parametrize("fn", [plain, with_logits, step(root_of_mean), step(both_ways)])
+def test_what_needs_all_the_rows_or_stores_none_is_left_alone(small_budget, fn):
+    assert not in_pieces(fn, *arguments(F32))[1]
+
+
+def test_small_logits_are_stored_whole():
+    assert not in_pieces(step(plain), *arguments(F32))[1]
+
+
+@pytest.mark.slow
+def test_kernels_in_the_loop_meet_the_contract():
+    args = arguments(BF16, width=264, rows=(1100,), words=1064)
+    with mock.patch.multiple(driver, HUGE=10**6, FEWEST_ROWS=1), fusing_on("auto") as fuse:
+        (reason,) = fusion.explain(step(plain), *args).shortcuts
+        assert "5 pieces of rows" in reason.why
+        oracle.check(step(plain), args, fuse(step(plain))(*args))
+
+
+@pytest.mark.parametrize(
+    "fused",
+    [
+        lambda fuse: fuse(step(plain)),
+        pytest.param(lambda fuse: step(fuse(plain)), marks=pytest.mark.slow),
+        pytest.param(lambda fuse: fuse(step(capped_with_bias_and_z_loss)), marks=pytest.mark.slow),
+    ],
+    ids=["inside", "outside", "capped"],
+)
+def test_ten_gigabytes_of_logits_need_under_two(fused):
+    shapes = ((8, 2048, 1024), BF16), ((1024, 151936), BF16), ((8, 2048), jnp.int32)
+    fn = fused(functools.partial(fusion.fuse, measure=False))
+    compiled = h100.compile_for_h100(fn, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**31
