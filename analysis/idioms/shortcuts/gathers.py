@@ -72,6 +72,6 @@ class Picks:
         return {axis: places[axis] for axis in self.picked}, valid
 
 
-def take(x: jax.Array, *places: jax.Array) -> jax.Array:
+def take(x: jax.Array, *places: jax.Array | slice) -> jax.Array:
     """`x[places]`, for places that are in range."""
     return x.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

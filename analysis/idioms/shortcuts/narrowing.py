@@ -18,7 +18,7 @@ from analysis.rules import elementwise
 
 FLOPS_PER_BYTE = 200  # What tensor cores do while memory delivers a byte.
 LAUNCH_BYTES = 4 << 20  # What memory delivers while a kernel starts.
-_BETWEEN = frozenset(elementwise.TABLE) | {"convert_element_type", "stop_gradient", "name"}
+ELEMENTWISE = frozenset(elementwise.TABLE) | {"convert_element_type", "stop_gradient", "name"}
 
 type Pick = Callable[[Labelled], Labelled]
 
@@ -58,7 +58,7 @@ def _only_for(consumer: Op, source: Value) -> tuple[list[Op], dict[Value, Narrow
         op = value.op
         if op is None or op in cone or value.shape != source.shape:
             return
-        if op.name in _BETWEEN and depth < DEPTH and len(cone) < 2 * DEPTH:
+        if op.name in ELEMENTWISE and depth < DEPTH and len(cone) < 2 * DEPTH:
             for operand in op.inputs:
                 gather(operand, depth + 1)
         cone[op] = None
@@ -68,7 +68,7 @@ def _only_for(consumer: Op, source: Value) -> tuple[list[Op], dict[Value, Narrow
     for op in reversed(cone):
         if op.output.returned or not op.output.users or not inside.issuperset(op.output.users):
             continue
-        if op.name in _BETWEEN:
+        if op.name in ELEMENTWISE:
             inside.add(op)
             between.append(op)
         elif product := Narrowed.of(op.output):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,10 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import I32, DType
-from analysis.idioms.matching import Replacement, is_plain, made_by, plus_zero
+from analysis.idioms.matching import DEPTH, Replacement, is_plain, made_by, plus_zero
 from analysis.idioms.shortcuts.gathers import take
 from analysis.idioms.shortcuts.labelled import Labelled
-from analysis.idioms.shortcuts.narrowing import LAUNCH_BYTES, Recipe
+from analysis.idioms.shortcuts.narrowing import ELEMENTWISE, LAUNCH_BYTES, Recipe
 from analysis.program.graph import Op, Value
 from analysis.rules import elementwise, reductions
 
@@ -163,16 +163,45 @@ def _first(count: int, axis: int, x: Labelled) -> Labelled:
     return Labelled(lax.slice_in_dim(x.array, 0, count, axis=x.labels.index(axis)), x.labels)
 
 
-def _at(places: Labelled, axis: int, x: Labelled) -> Labelled:
-    """Each row's own `places` along `axis`."""
+def _at(places: Labelled, axis: int, strided: Set[Hashable], x: Labelled) -> Labelled:
+    """Each row's own `places` along `axis`.
+
+    The `strided` axes come first, so that XLA's neighbouring threads read neighbours in memory.
+    """
     if axis not in x.labels:
         return x
+    outer = [label for label in x.labels if label in strided]
     rows = [label for label in x.labels if label in places.labels and label != axis]
-    rest = [label for label in x.labels if label not in places.labels]
+    inner = [label for label in x.labels if label not in (*outer, *places.labels)]
     shape = places.array.shape
     own = (lax.broadcasted_iota(I32, shape, places.labels.index(label)) for label in rows)
-    taken = take(x.arranged([*rows, axis, *rest]), *own, places.array)
-    return Labelled(taken, (*places.labels, *rest))
+    whole = [slice(None)] * len(outer)
+    taken = take(x.arranged([*outer, *rows, axis, *inner]), *whole, *own, places.array)
+    return Labelled(taken, (*outer, *places.labels, *inner))
+
+
+def _innermost(value: Value, depth: int = 0) -> int:
+    """The axis along which the array in memory that `value` is made of has its neighbours."""
+    op = value.op
+    if op is not None and depth < DEPTH:
+        if op.name == "transpose":
+            return list(op.params["permutation"]).index(_innermost(op.inputs[0], depth + 1))
+        for operand in op.inputs if op.name in ELEMENTWISE else ():
+            if operand.shape == value.shape and not made_by(operand, "broadcast_in_dim"):
+                return _innermost(operand, depth + 1)
+    return len(value.shape) - 1
+
+
+def _strided_sums(recipe: Recipe, axis: int) -> set[Hashable]:
+    """The summed axes of operands whose neighbours lie along `axis`, as those of `w` in `x @ w`."""
+    return {
+        label
+        for each in recipe.products.values()
+        for labels, operand in zip(each.labels, each.product.op.inputs, strict=True)
+        if axis in labels and labels[_innermost(operand)] == axis
+        for label in labels
+        if not isinstance(label, int)
+    }
 
 
 def _jumps(recipe: Recipe) -> bool:
@@ -243,6 +272,7 @@ def top_of_product(op: Op) -> Replacement:
         return None
     axis, length, args = ranking.axis, ranking.length, recipe.args
     labels = tuple(range(len(ranking.scores.shape)))
+    strided = _strided_sums(recipe, axis)
     by_row = (*labels[:axis], *labels[axis + 1 :], axis)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -253,7 +283,7 @@ def top_of_product(op: Op) -> Replacement:
         maxima = keys.max(axis + 1).transpose(by_row)
         groups = _best_groups(maxima, ranking.k)
         places = _candidates(groups, size, length)
-        candidates = functools.partial(_at, Labelled.of(places, by_row), axis)
+        candidates = functools.partial(_at, Labelled.of(places, by_row), axis, strided)
         again = recipe.select(given, by_row, candidates).arranged(by_row)
         # Or XLA could compute them once to rank and once to return, with other roundings.
         again = lax.optimization_barrier(again)
