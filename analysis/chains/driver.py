@@ -8,10 +8,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jax.extend.core import Primitive
 
+from analysis.chains.mixtures import distribute
+from analysis.chains.pieces import take_apart
 from analysis.chains.plane import Plane, is_inner
 from analysis.chains.reading import Reading
+from analysis.chains.row_sums import sum_by_rows
 from analysis.chains.shaping import shaped
 from analysis.chains.sweeps import Order, Sweeps
+from analysis.dtypes import F32
 from analysis.grow.observed import Observed
 from analysis.ir.chain import MAX_WIDTH, Chain
 from analysis.program.graph import Graph, Op, Value, release
@@ -103,6 +107,17 @@ def _is_worth_repeating(plane: Plane) -> bool:
     return not stores and plane.is_expanding
 
 
+def _is_only_summed(product: Op) -> bool:
+    """Whether a product's other users can do without it in memory too, as a second softmax can."""
+    plane = Plane(product)
+    if any(sink.is_store for sink in plane.sinks):
+        return False
+    # Kernels that share a maximum must see the same scores, and one might round 16-bit ones.
+    has_maximum = any(sink.op.name == "reduce_max" for sink in plane.sinks)
+    summed = (sink.value for sink in plane.sinks if sink.is_statistic)
+    return not has_maximum or all(value.dtype == F32 for value in (product.output, *summed))
+
+
 def _family(
     plane: Plane, order: Order, witnessed: Mapping[Value, Value], observed: Observed
 ) -> Family:
@@ -115,7 +130,8 @@ def _family(
     if any(_is_needed(value, replaced, loaded) for value in plane.before):
         raise Refusal("the rest of its result is needed too")
     others = [op for op in reading.absorbed if op.name in products.NAMES and op is not plane.seed]
-    if any(_is_needed(op.output, replaced, loaded) for op in others):
+    others = [op for op in others if _is_needed(op.output, replaced, loaded)]
+    if others and not (_is_worth_repeating(plane) and all(map(_is_only_summed, others))):
         raise Refusal("another product that it meets is needed in memory too")
     stored = {sink.value for sink in plane.sinks if sink.is_store}
     if (len(sweeps) > 1 or stored) and not _is_worth_repeating(plane):
@@ -194,6 +210,9 @@ def fuse_chains[T](
 
     `choose` decides how each link of a family runs, or raises `Refusal`.
     """
+    take_apart(graph)
+    distribute(graph)
+    sum_by_rows(graph)
     order, chained, refused = Order(graph.ops), list[Chained[T]](), dict[Op, Refusal]()
     observed = Observed(graph.ops)
 

@@ -1,13 +1,15 @@
 """The algebra that frees a sum over a row from that row's own statistics.
 
-Three identities hold for any weight `w`, row value `r` and shift `s`:
+Four identities hold for any weight `w`, row value `r` and shift `s`:
 
 1. `sum(r * w) = r * sum(w)`
 2. `sum(exp(x - s) * w) = exp(top - s) * sum(exp(x - top) * w)`, where `top = max(x)`
 3. `sum_n((g . v[n]) * w[n]) = g . sum_n(w[n] * v[n])`
+4. `max(x - s) = max(x) - s`
 
 The first two move a softmax past the product that follows it, so that one sweep finds the maximum,
 the denominator and the product. The third finds a sum in a softmax's gradient from that product.
+The fourth serves scores that are shifted twice, as by hand and then by `jax.nn.softmax`.
 """
 
 from __future__ import annotations
@@ -128,6 +130,16 @@ def _shifted(
             if slope is not None and 0 < slope < math.inf:
                 decay = Decay(F32, top.weight, slope * (math.log(2) if factor.op == "exp2" else 1))
                 return decay, replaced(factor, {x: as_type(top, x.dtype)})
+    return None
+
+
+def moved_maximum(total: Total, maxima: Mapping[Node, Total]) -> Node | None:
+    """Identity 4: a maximum, from one of the `maxima` that the same sweep finds."""
+    for body, top in maxima.items():
+        for x in (body, unwidened(body)):
+            slope = _slope(total.weight, x, total.over)
+            if slope is not None and 0 < slope < math.inf:
+                return replaced(total.weight, {x: as_type(top, x.dtype)})
     return None
 
 

@@ -40,7 +40,8 @@ def follow(op: Op, value: Value, at: Coordinates) -> Coordinates | None:
         return None
     if op.name in REGROUPINGS:
         return movement.PUSH[op.name](op, 0, at)[0]
-    return at if op.name in elementwise.NAMES and op.output.shape == value.shape else None
+    is_local = op.name in elementwise.NAMES or op.name == "slice"  # That slice keeps everything.
+    return at if is_local and op.output.shape == value.shape else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,7 +115,8 @@ class Plane:
         self.seed, self.before = seed, list[Value]()
         self._spread(seed.output)
         # The halves of a gated layer are slices of one product, and the plane is one of them.
-        pieces = [op for value in self.at for op in value.users if op.name == "slice"]
+        slices = (op for value in self.at for op in value.users if op.name == "slice")
+        pieces = [op for op in slices if op.output not in self.at]
         if pieces and not any(op.name in REDUCTIONS for value in self.at for op in value.users):
             self.before = list(self.at)
             self._spread(pieces[0].output)

@@ -186,10 +186,21 @@ class Reading:
         axes = products.axes(op)
         axis = short_axis(axes.extent("k"), nesting)
         place = {name: axes.join(name, at) for name in "bmn"} | {"k": along(axis)}
-        lhs = read(op.inputs[0], axes.locate(axes.lhs, place))
-        rhs = read(op.inputs[1], axes.locate(axes.rhs, place))
+        lhs = self._matrix(read, op.inputs[0], axes.locate(axes.lhs, place), axis, place["m"].names)
+        rhs = self._matrix(read, op.inputs[1], axes.locate(axes.rhs, place), axis, place["n"].names)
         lhs, rhs = self._operands(op, lhs, rhs)
         return Inner(F32, lhs, rhs, axis)
+
+    def _matrix(
+        self, read: Reader, value: Value, at: Coordinates, axis: str, rows: frozenset[str]
+    ) -> Node:
+        """An operand for the tensor cores, which must vary along its short `axis` and its `rows`.
+
+        One that is a broadcast along either, as the cotangent of a sum is, comes from memory.
+        """
+        node = read(value, at)
+        longest = max(sorted(rows), key=lambda name: self.plane.digits.get(name, 0), default=axis)
+        return node if {axis, longest} <= node.names else self.load(value, at)
 
     def _operands(self, op: Op, lhs: Node, rhs: Node) -> list[Node]:
         operands, _, exact = products.arithmetic(op, [lhs, rhs], 1)
@@ -201,9 +212,9 @@ class Reading:
         weight = self.score(sink.value, sink.at)
         if sink.matrix is None:
             return weight, None
-        values = self.operand(*sink.matrix)
         if not sink.axis:
-            return widened(weight) * widened(values), None
+            return widened(weight) * widened(self.operand(*sink.matrix)), None
+        values = self._matrix(self.operand, *sink.matrix, sink.axis, sink.over)
         operand = self._operands(sink.op, weight, values)[1]
         narrow = unwidened(values)
         if operand.dtype == F32 and narrow.dtype == BF16 and ends_in_16_bits(sink.op.output):

@@ -148,10 +148,10 @@ class Sweeps:
             if sum(map(extent_of, widths)) > MAX_WIDTH or not is_near:
                 continue
             node: Node | None = total
-            if sweep.is_pending(total):
-                can_move = total.op == "add" and not (
-                    total.values and sweep.is_pending(total.values)
-                )
+            if sweep.is_pending(total) and total.op == "max":
+                node = online.moved_maximum(total, sweep.maxima)
+            elif sweep.is_pending(total):
+                can_move = not (total.values and sweep.is_pending(total.values))
                 node = online.carried(total, sweep.is_pending, sweep.maxima) if can_move else None
             if node and (node := self._within(sweep, node)):
                 return self._add(sweep, sink, node)

@@ -182,3 +182,76 @@ def test_a_wide_layer_says_why_it_is_no_chain():
         fn, *harness.arrays("bf16[64,64] bf16[64,64] bf16[64,64]"), backend="triton"
     ).fusions
     assert any("cheaper to store" in stop.why for stop in first.stops)
+
+
+def sink_as_a_column(q, k, v, sink):
+    s = jnp.where(gap(q, k) >= 0, scores(q, k), -jnp.inf)
+    s = jnp.concatenate([s, jnp.broadcast_to(sink[:, None, None], (2, 70, 1))], -1)
+    return mix(jax.nn.softmax(s - s.max(-1, keepdims=True))[..., :-1], v)
+
+
+def sink_as_padding(q, k, v, sink):
+    s = jnp.pad(scores(q, k).swapaxes(1, 2), ((0, 0), (1, 0), (0, 0)), constant_values=sink[0])
+    return jnp.einsum("hst,hsd->htd", jax.nn.softmax(s, 1).astype(v.dtype)[:, 1:], v)
+
+
+@mostly_triton
+@pytest.mark.parametrize("fn", [sink_as_a_column, sink_as_padding])
+def test_a_column_that_is_joined_to_the_scores(fn, backend):
+    check(fn, qkv("2,"), "f32[2]", backend=backend)
+
+
+def two_caches(q, k, v):
+    s = jnp.concatenate([scores(q, k[:80]), scores(-q, k[80:])], -1)
+    return mix(jax.nn.softmax(s), v)
+
+
+def differential(q, k, v, dtype=jnp.bfloat16):
+    def weights(half):
+        s = jnp.einsum("td,sd->ts", q[:, half], k[:, half], preferred_element_type=dtype)
+        return jax.nn.softmax(s.astype(F32))
+
+    return mix(weights(slice(16)) - 0.8 * weights(slice(16, 32)), v)
+
+
+def test_each_softmax_of_a_sum_is_a_chain():
+    check(differential, qkv(), backend="triton", kernels=2)
+
+
+def differential_in_f32(q, k, v):
+    return differential(q, k, v, F32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [two_caches, differential, differential_in_f32, sink_as_padding])
+def test_several_pieces_of_scores_and_their_gradients_stay_out_of_memory(fn):
+    def both(*args):
+        result, backward = jax.vjp(fn, *args)
+        return result, backward(jnp.ones_like(result))
+
+    args = harness.arrays(qkv("2,") + " f32[2]" if fn is sink_as_padding else qkv())
+    report = fusion.explain(both, *args, backend="triton")
+    written = [result.array for kernel in report.fusions for result in kernel.gemm.results]
+    assert not any({70, 80} <= set(x.shape) or {70, 150} <= set(x.shape) for x in written), str(
+        report
+    )
+    harness.assert_right(both, args, harness.fused(both, "triton")(*args))
+
+
+@pytest.mark.parametrize("shape", [(), (16, 1, 1)], ids=["one", "for each head"])
+def test_the_gradient_of_a_learnt_scale_is_summed_beside_that_of_the_queries(shape):
+    def loss(q, k, v, scale):
+        return jnp.square(mix(jax.nn.softmax(scores(q, k) * scale), v).astype(F32)).sum()
+
+    args = [jax.ShapeDtypeStruct((4, 16, 2048, 64), jnp.bfloat16)] * 3
+    report = fusion.explain(jax.grad(loss, (0, 1, 2, 3)), *args, jax.ShapeDtypeStruct(shape, F32))
+    assert [kernel.gemm.m for kernel in report.fusions] == [2048] * 3 and not report.declined
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_cotangent_that_is_a_broadcast(axis):
+    def loss(q, k, v):
+        pooled = causal(q, k, v).sum(axis)
+        return pooled if axis is None else jnp.sin(pooled).sum()
+
+    check(jax.value_and_grad(loss, (0, 1, 2)), qkv(d=16), backend="triton", kernels=3)
