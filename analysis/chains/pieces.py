@@ -130,7 +130,8 @@ class _Cutter:
         return self._graph.trace(like, fn, *args)[0]
 
     def _again(self, op: Op, args: Sequence[Value], **changed: object) -> Value:
-        return self._trace(op, functools.partial(op.primitive.bind, **op.params | changed), *args)
+        params = {**op.params, **changed}
+        return self._trace(op, functools.partial(op.primitive.bind, **params), *args)
 
     def _cut(self, user: Op, value: Value, axis: int, span: Range, depth: int = 0) -> Value:
         """`span` of `value` along `axis`, made from no more of its operands than it needs."""

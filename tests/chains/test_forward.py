@@ -255,3 +255,11 @@ def test_a_cotangent_that_is_a_broadcast(axis):
         return pooled if axis is None else jnp.sin(pooled).sum()
 
     check(jax.value_and_grad(loss, (0, 1, 2)), qkv(d=16), backend="triton", kernels=3)
+
+
+def test_the_greatest_score_of_each_head_comes_with_the_result():
+    def fn(q, k, v):
+        s = scores(q, k)
+        return mix(jax.nn.softmax(s), v), s.max((1, 2))
+
+    check(fn, qkv("2,"), backend="triton")
