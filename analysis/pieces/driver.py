@@ -26,8 +26,9 @@ _LEAST_SAVING = 4  # How many times larger the result is than its operands, and 
 def _is_huge(op: Op) -> bool:
     if op.name != "dot_general" or not is_plain(op) or op.output.size < HUGE:
         return False
-    if any(value.aval.sharding.mesh.size > 1 for value in op.inputs):
-        return False
+    meshes = (value.aval.sharding.mesh for value in op.inputs)
+    if any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes):
+        return False  # A piece of a sharded array would lie on one device.
     return all(_LEAST_SAVING * value.size <= op.output.size for value in op.inputs)
 
 

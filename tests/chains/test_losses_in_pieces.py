@@ -18,6 +18,7 @@ from analysis.program.graph import Graph, evaluate
 from fusion import oracle
 from tests.support import h100
 from tests.support.fusing import fusing_on
+from tests.support.harness import ON_GPU
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 BATCH, TIME, WIDTH, WORDS = 2, 35, 12, 52
@@ -174,6 +175,22 @@ def with_logits(x, w, labels):
 @pytest.mark.parametrize("fn", [plain, with_logits, step(root_of_mean), step(both_ways)])
 def test_what_needs_all_the_rows_or_stores_none_is_left_alone(small_budget, fn):
     assert not in_pieces(fn, *arguments(F32))[1]
+
+
+@pytest.mark.slow
+@mock.patch.multiple(driver, HUGE=10**6, FEWEST_ROWS=1)
+def test_each_shard_of_a_mesh_runs_its_own_loop():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "rows")
+    if mesh.size < 2:
+        pytest.skip("needs two devices")
+    args = arguments(F32, width=264, rows=(2200,), words=1064)
+    specs = jax.P("rows"), jax.P(), jax.P("rows")
+    placed = jax.device_put(args, tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    fused = jax.jit(fusion.fuse(step(plain), interpret=not ON_GPU)).lower(*placed)
+    assert "1100x1064" not in fused.as_text() and "2200x1064" not in fused.as_text()
+    results = fused.compile()(*placed), jax.jit(step(plain))(*args)
+    for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
 
 
 def test_small_logits_are_stored_whole():
