@@ -20,6 +20,7 @@ from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion.options import Options
 from fusion.plan.referee import Referee, Verdict
+from fusion.plan.views import on_whole_buffers
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
 from pallas_kernels import chain_backends
@@ -212,7 +213,8 @@ class ChainChooser:
             while link := next((x for x in waiting if known.keys() >= set(x.inputs)), None):
                 config = labelled[label][link][0] if link.chain.is_kernel else None
                 call = runner(link.chain, config, self._device, self._options.interpret)
-                known.update(zip(link.outputs, call(*map(known.get, link.inputs)), strict=True))
+                results = on_whole_buffers(call, link.inputs)(*map(known.get, link.inputs))
+                known.update(zip(link.outputs, results, strict=True))
                 waiting.remove(link)
             return [known[value] for value in outputs]
 

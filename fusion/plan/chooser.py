@@ -22,6 +22,7 @@ from fusion.plan.candidates import Candidate as Candidate
 from fusion.plan.neighbours import Costs
 from fusion.plan.referee import Referee, Verdict
 from fusion.plan.tuning_cache import Entry
+from fusion.plan.views import on_whole_buffers
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
 from pallas_kernels import backends
@@ -225,7 +226,7 @@ class Chooser:
             return backends.build(growth.fusion, config, self._device, name, interpret)(*arrays)
 
         inputs, outputs = ([site.values[i] for i in x] for x in (growth.inputs, growth.outputs))
-        return Alternative(candidate.label, inputs, outputs, call)
+        return Alternative(candidate.label, inputs, outputs, on_whole_buffers(call, inputs))
 
     def _first_possible(
         self, ranked: list[Candidate], pick: Pick | None, verdict: Verdict

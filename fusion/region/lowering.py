@@ -15,7 +15,6 @@ from analysis.chains.driver import Chained, chain_p
 from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, Value, evaluate
 from analysis.reasons import Refusal
-from analysis.rules import products
 from fusion import compat as fusion_compat
 from fusion import fallback, targets
 from fusion.meshes import runs
@@ -24,9 +23,10 @@ from fusion.plan import candidates, chains, record
 from fusion.plan.chains import ChainChoice
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import collecting_later, make_plan
+from fusion.plan.views import on_whole_buffers
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
 from fusion.region import primitive
-from pallas_kernels import backends, buffers
+from pallas_kernels import backends
 from pallas_kernels.triton import launch
 
 
@@ -42,23 +42,6 @@ def _reference(decision: Decision[Choice], *inputs: jax.Array) -> list[jax.Array
         if value not in known and value not in made and value.scalar is None:
             known[value] = ad.zeros_like_aval(value.aval)
     return evaluate(decision.ops, known, decision.outputs)
-
-
-def _may_be_a_view(value: Value) -> bool:
-    """Whether XLA could pass `value` as a pointer into a larger array, for all that is known."""
-    return value.op is None or value.op.name not in (
-        *products.NAMES,
-        gemm_fusion_p.name,
-        chain_p.name,
-    )
-
-
-def _on_whole_buffers(kernel: fallback.Function, inputs: Sequence[Value]) -> fallback.Function:
-    def launch_kernel(*arrays: jax.Array) -> Sequence[jax.Array]:
-        pairs = zip(arrays, inputs, strict=True)
-        return kernel(*(buffers.unviewed(x) if _may_be_a_view(value) else x for x, value in pairs))
-
-    return launch_kernel
 
 
 def _on_each_shard(
@@ -96,7 +79,7 @@ def _lower_kernel(
         kernel = backends.build(
             decision.growth.fusion, choice.config, choice.device, name, choice.options.interpret
         )
-        named = jax.named_call(_on_whole_buffers(kernel, decision.inputs), name=name)
+        named = jax.named_call(on_whole_buffers(kernel, decision.inputs), name=name)
         return _on_each_shard(named, decision.inputs, decision.outputs, decision.summed_axes)(
             *inputs
         )
@@ -116,7 +99,7 @@ def _lower_chain(
     run = chains.runner(link.chain, choice.config, choice.device, choice.options.interpret)
     if choice.config:
         name = chains.kernel_name(link.chain)
-        run = jax.named_call(_on_whole_buffers(run, link.inputs), name=name)
+        run = jax.named_call(on_whole_buffers(run, link.inputs), name=name)
     return fallback.lower_assembled(
         choice.options, ctx, args, _on_each_shard(run, link.inputs, link.outputs)
     )

@@ -89,13 +89,17 @@ def _triton(chain: Chain, device: Device) -> Iterator[ChainConfig]:
     streamed = sum(widths) + sum(
         timing.power_above(extent_of(t.axis)) for t in chain.totals if t.values
     )
-    tiles = ((128, 8), (64, 4), (32, 4), (16, 4))
+    # Warps that share few rows must exchange each statistic, so those tiles get fewer, and hide
+    # their loads by running more blocks on an SM.
+    tiles = ((128, 8), (64, 4), (32, 4), (16, 2))
     for (block_m, warps), block_n in itertools.product(tiles, (128, 64, 32, 16)):
         fits = (registers(chain, block_n, False) - _SPARE_REGISTERS) * block_m / (16 * warps) <= 176
         is_hollow = any(b > 16 and b >= 2 * n for b, n in ((block_m, chain.m), (block_n, chain.n)))
         room = device.shared_memory - size * block_m * (sum(widths) + 2 * block_n)
         nested = sum(extent_of(x.axis) * 256 for x in chain.inners if "n" not in x.names)
-        stages = min((room - size * nested // 2) // (size * block_n * streamed), 3)
+        stages = min(
+            (room - size * nested // 2) // (size * block_n * streamed), 3 if warps > 2 else 2
+        )
         is_least = block_m == block_n == 16
         if (fits and stages >= 2 and not is_hollow) or is_least:
             config = ChainConfig("triton", block_m, block_n, 1)
