@@ -85,8 +85,11 @@ def with_accuracy(x, w, labels):
 
 
 LOSSES = [
-    *(plain, by_hand, smoothed, tied, ignoring, capped_with_bias_and_z_loss),
-    *(focal, shifted, distilled, with_accuracy),
+    *(by_hand, ignoring, capped_with_bias_and_z_loss, focal),
+    *(
+        pytest.param(loss, marks=pytest.mark.slow)
+        for loss in (plain, smoothed, tied, shifted, distilled, with_accuracy)
+    ),
 ]
 
 
