@@ -214,8 +214,8 @@ def _reduced(op: Op, axis: int, *pieces: jax.Array) -> jax.Array:
     return total.astype(op.output.dtype)
 
 
-def take_apart(graph: Graph) -> None:
-    """Restates each softmax of `graph` whose scores are joined to others."""
+def take_apart(graph: Graph) -> bool:
+    """Restates each softmax whose scores are joined to others. False if `graph` has none."""
     consumers: dict[Op, tuple[int, _Joint]] = {}
     for op in graph.ops:
         if op.name not in ("concatenate", "pad") or not _is_open(op) or not (joined := _joint(op)):
@@ -224,10 +224,11 @@ def take_apart(graph: Graph) -> None:
         if found and any(leaf.op and is_inner(leaf.op) for leaf in cone(op.output)[1]):
             consumers = found | consumers
     if not consumers:
-        return
+        return False
     ops, graph.ops, cutter = graph.ops, [], _Cutter(graph)
     for op in ops:
         graph.ops.append(op)
         if op in consumers and not op.dead:
             graph.replace(op.output, cutter.consume(op, *consumers[op]))
     graph.prune()
+    return True

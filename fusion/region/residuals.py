@@ -22,7 +22,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad
 
-from analysis.compat import is_plain_jit
+from analysis.chains.pieces import take_apart
+from analysis.compat import is_plain_jit, trace
 from analysis.grow.observed import Observed, merge_twins
 from analysis.program.graph import Graph, evaluate
 from fusion import compat
@@ -49,6 +50,18 @@ def _inlined(options: Options, eqn: core.JaxprEqn) -> core.Jaxpr | None:
     if eqn.primitive is primitive.region_p and eqn.params["options"] == options:
         return eqn.params["call_jaxpr"]
     return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
+
+
+def _in_pieces(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
+    """`jaxpr` with its joined scores taken apart. JAX would otherwise save them whole."""
+    graph = Graph(jaxpr, functools.partial(_inlined, options))
+    if not take_apart(graph):
+        return jaxpr
+
+    def run(*args: jax.Array) -> list[jax.Array]:
+        return evaluate(graph.ops, dict(zip(graph.inputs, args, strict=True)), graph.outputs)
+
+    return trace(run, jaxpr.in_avals)
 
 
 class _Passes:
@@ -117,7 +130,8 @@ def _linearize(
     options: Options,
 ) -> tuple[object, ...]:
     """JAX's rule: the results, which have tangents, the residuals, and the tangents' function."""
-    stock = compat.linearize(_with_inner_regions(call_jaxpr, options), nonzero, is_vjp)
+    restated = _with_inner_regions(_in_pieces(call_jaxpr, options), options)
+    stock = compat.linearize(restated, nonzero, is_vjp)
     count = len(call_jaxpr.outvars)
     passes = _Passes(stock, count, options)
     is_loss = is_vjp and passes.prefers_gradient()

@@ -263,3 +263,15 @@ def test_the_greatest_score_of_each_head_comes_with_the_result():
         return mix(jax.nn.softmax(s), v), s.max((1, 2))
 
     check(fn, qkv("2,"), backend="triton")
+
+
+def test_a_region_saves_no_scores_that_are_joined_to_a_sink():
+    def both(fn, *args):
+        result, backward = jax.vjp(fn, *args)
+        assert max(x.size for x in jax.tree.leaves(backward)) < 2 * 70 * 150 or fn is plain
+        return backward(result)
+
+    plain, args = sink_as_padding, harness.arrays(qkv("2,", d=16), "f32[2]")
+    fused = fusion.fuse(plain, backend="triton", interpret=not harness.ON_GPU)
+    result = jax.jit(both, static_argnums=0)(fused, *args)
+    harness.assert_right(lambda *args: both(plain, *args), args, result)
