@@ -105,6 +105,17 @@ def register_checked_call(primitive: Primitive, call: Callable[..., Sequence[jax
     register_check_rule(primitive, rule)
 
 
+def is_own_softmax(eqn: JaxprEqn) -> bool:
+    """Whether this calls `jax.nn.softmax` with its custom derivative, the default from JAX 0.12.
+
+    That rule is the true derivative of the body, so nothing is lost by looking inside.
+    """
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    source = eqn.params["call_jaxpr"].debug_info
+    return source.func_name == "_softmax" and "jax/_src/nn/" in source.func_src_info
+
+
 def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:
     """The constants, carry and stacks of a `scan`, which a private tree type tells apart."""
     return [list(part) for part in params["ft_in"].update(operands).unpack()]

@@ -49,6 +49,8 @@ def _inlined(options: Options, eqn: core.JaxprEqn) -> core.Jaxpr | None:
     """Calls with custom derivatives stay whole, for derivatives of higher order."""
     if eqn.primitive is primitive.region_p and eqn.params["options"] == options:
         return eqn.params["call_jaxpr"]
+    if compat.is_own_softmax(eqn):
+        return eqn.params["call_jaxpr"]
     return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
 
 

@@ -37,6 +37,9 @@ from pallas_kernels.tiling.schedule import ceil_div
 # The header: the tile of rows, and how many tiles are edge, interior, and of any kind.
 TILE, EDGE, INTERIOR, EVERY, HEADER = range(5)
 _MOST_ENTRIES = 1 << 20  # Beyond this, one table serves the whole batch.
+# Balancing saves at most the time of one tile of rows. With fewer columns than this, sorting the
+# rows on the device takes longer.
+_WORTH_SORTING = 1024
 
 
 def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
@@ -128,7 +131,8 @@ class TileTable:
         with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
             if not self._is_static:
                 with jax.numpy_dtype_promotion("standard"):
-                    return jnp.asarray(_table(self._kinds(inputs, jnp), split, jnp), I32)
+                    kinds, balance = self._kinds(inputs, jnp), self._chain.n >= _WORTH_SORTING
+                    return jnp.asarray(_table(kinds, split, jnp, balance), I32)
             kinds = self._kinds((), np)
             table = jnp.asarray(_table(kinds, split, np), I32)
         if not self._bounded:
@@ -139,7 +143,7 @@ class TileTable:
         return jnp.where(holds, table, jnp.asarray(_table(np.zeros_like(kinds), split, np), I32))
 
 
-def _table(kinds: Values, split: int, xp: ModuleType) -> Values:
+def _table(kinds: Values, split: int, xp: ModuleType, balance: bool = True) -> Values:
     edge, live = ((kinds < kind).sum(-1, keepdims=True, dtype=np.int32) for kind in (1, 2))
     count, tiles = kinds.shape[-1], xp.argsort(kinds, -1, stable=True)
     # Blocks that share a row take its tiles in turn. Those that would get none stay out.
@@ -156,6 +160,6 @@ def _table(kinds: Values, split: int, xp: ModuleType) -> Values:
     edges, lives = among(edge[..., None]), among(live[..., None])
     numbers = xp.broadcast_to(xp.arange(kinds.shape[-2])[:, None, None], edges.shape)
     table = xp.concatenate([numbers, edges, lives - edges, among(count), tiles], -1)
-    if math.prod(live.shape[-2:]) == 1:
+    if math.prod(live.shape[-2:]) == 1 or not balance:
         return table
     return xp.take_along_axis(table, xp.argsort(-live, -2, stable=True)[..., None], -3)

@@ -201,7 +201,7 @@ def test_a_transposed_result_has_fragments_too():
 def test_an_unknown_call_is_a_boundary_named_by_its_line_and_instruction():
     fused = with_lhs(
         "x = f32[24,16] parameter(1)",
-        'library = f32[24,16] custom-call(x), custom_call_target="__cublas$gemm"',
+        'library = f32[24,16] custom-call(x), custom_call_target="a_users_kernel"',
         "lhs = f32[24,16] tanh(library)",
     )
     assert fused.absorbed == ("tanh", "dot_general")

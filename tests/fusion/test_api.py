@@ -220,12 +220,12 @@ def test_each_kernel_has_a_name_and_its_own_scope_and_line(backend):
         with jax.named_scope("second"):
             return jnp.tanh(x @ w) + 0, x.sum()
 
-    args = [jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)] * 2
+    args = [jax.ShapeDtypeStruct((320, 320), jnp.bfloat16)] * 2  # Too wide for one chain.
     compiled = h100.compile_for_h100(fusion.fuse(model, backend=backend, strict=True), *args)
     calls, text = h100.kernel_calls(compiled), compiled.as_text()
     start = inspect.getsourcelines(model)[1]
     for call, scope, line in zip(calls, ("first", "second"), (start + 2, start + 4), strict=True):
-        assert re.search(rf'op_name="[^"]*/{scope}/[^"]*gemm_tanh\w*_256x256x256', call)
+        assert re.search(rf'op_name="[^"]*/{scope}/[^"]*gemm_tanh\w*_320x320x320', call)
         frame = re.search(r"stack_frame_id=(\d+)", call)[1]
         location = re.search(rf"\n{frame} {{file_location_id=(\d+)", text)[1]
         assert re.search(
