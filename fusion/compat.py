@@ -113,7 +113,7 @@ def is_own_softmax(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "custom_jvp_call":
         return False
     source = eqn.params["call_jaxpr"].debug_info
-    return source.func_name == "_softmax" and "jax/_src/nn/" in source.func_src_info
+    return source.func_name == "_softmax" and "/jax/_src/" in source.func_src_info
 
 
 def scan_operands[T](params: Mapping[str, Any], operands: Sequence[T]) -> list[list[T]]:
