@@ -18,6 +18,7 @@ ADDITIONS = ("add", "add_any")
 # A product this shallow costs less than writing and reading its result. A deeper one hides that
 # under its arithmetic, and is better free to run in cuBLAS.
 _SHALLOW = 256
+_MOST_PRODUCTS = 8  # Each is a loop of its own in the kernel.
 
 
 def _is_private(value: Value) -> bool:
@@ -78,7 +79,7 @@ def summed_products(op: Op) -> Replacement:
         return None  # It is part of a longer sum.
     terms = _terms(op)
     found = {term: product for term in terms if (product := _product(term))}
-    if len(found) < 2:
+    if not 2 <= len(found) <= _MOST_PRODUCTS:
         return None
 
     def kind(term: Value) -> object:

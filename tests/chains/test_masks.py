@@ -98,7 +98,7 @@ def test_blocks_that_share_a_row_agree_on_a_second_attempt(backend):
 def test_a_trap_of_attention_kernels(name, backend):
     fn, make_args = CASES[name]
     args = make_args()
-    with tiling(block_n=64):
+    with tiling(block_n=64, stages=2):
         lowered = harness.fused(fn, backend).lower(*args)
     assert "chain_" in lowered.as_text(debug_info=True)
     harness.assert_right(fn, args, lowered.compile()(*args))

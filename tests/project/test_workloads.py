@@ -90,7 +90,8 @@ def test_a_workload_compiles_for_an_h100_within_its_memory(name):
 def test_auto_fuses_the_other_spellings_that_kernels_are_known_to_win(name):
     report = fusion.explain(EXTRAS[name].fn, *jax.eval_shape(EXTRAS[name].args))
     assert report.fusions, str(report)
-    assert not report.declined, str(report)
+    # A loss in pieces has one bare product, which cuBLAS runs as fast.
+    assert len(report.declined) == (name == "cross_entropy_grad"), str(report)
 
 
 @harness.cross_compiles
