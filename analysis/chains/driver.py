@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jax.extend.core import Primitive
 
+from analysis.chains.concatenations import take_apart
 from analysis.chains.mixtures import distribute
-from analysis.chains.pieces import take_apart
 from analysis.chains.plane import Plane, is_inner
 from analysis.chains.reading import Reading
 from analysis.chains.row_sums import sum_by_rows

@@ -61,6 +61,8 @@ class Value:
     def __str__(self) -> str:
         return dtypes.spell(self.shape, self.dtype)
 
+    __repr__ = __str__  # The generated one would walk every path through the graph.
+
 
 @dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
 class Op:

@@ -105,7 +105,7 @@ def _is_elementwise(growth: Growth) -> bool:
     """
     fusion, sizes = growth.fusion, [array.size for array in growth.operands]
     is_thin = fusion.k == 1 or growth.product.size * fusion.k in sizes
-    is_wide = dtypes.bits(min((array.dtype for array in fusion.inputs), key=dtypes.bits)) >= 16
+    is_wide = all(dtypes.bits(array.dtype) >= 16 for array in fusion.inputs)
     return is_thin and is_wide and not fusion.partition
 
 

@@ -22,7 +22,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad
 
-from analysis.chains.pieces import take_apart
+from analysis.chains.concatenations import take_apart
 from analysis.compat import is_plain_jit, trace
 from analysis.grow.observed import Observed, merge_twins
 from analysis.program.graph import Graph, evaluate
@@ -54,7 +54,7 @@ def _inlined(options: Options, eqn: core.JaxprEqn) -> core.Jaxpr | None:
     return eqn.params["jaxpr"] if eqn.primitive.name == "jit" and is_plain_jit(eqn) else None
 
 
-def _in_pieces(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
+def _taken_apart(jaxpr: core.Jaxpr, options: Options) -> core.Jaxpr:
     """`jaxpr` with its joined scores taken apart. JAX would otherwise save them whole."""
     graph = Graph(jaxpr, functools.partial(_inlined, options))
     if not take_apart(graph):
@@ -132,7 +132,7 @@ def _linearize(
     options: Options,
 ) -> tuple[object, ...]:
     """JAX's rule: the results, which have tangents, the residuals, and the tangents' function."""
-    restated = _with_inner_regions(_in_pieces(call_jaxpr, options), options)
+    restated = _with_inner_regions(_taken_apart(call_jaxpr, options), options)
     stock = compat.linearize(restated, nonzero, is_vjp)
     count = len(call_jaxpr.outvars)
     passes = _Passes(stock, count, options)

@@ -6,7 +6,7 @@ overflowed still becomes infinite.
 
 The basic operations, which each emitter provides, are: add, sub, mul, div, unsigned_div, fma, abs,
 max and min (which pass NaN on), and, or, xor, shl, shr, the comparisons, select, cast, bitcast,
-quick_exp2, quick_tanh, quick_reciprocal, and the functions of `analysis.elementwise.LIBRARY`.
+quick_exp2, quick_tanh, quick_reciprocal, and the functions of `analysis.rules.elementwise.LIBRARY`.
 """
 
 from __future__ import annotations

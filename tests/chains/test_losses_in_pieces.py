@@ -218,6 +218,7 @@ def test_kernels_in_the_loop_meet_the_contract():
     ],
     ids=["inside", "outside", "capped"],
 )
+@pytest.mark.slow
 def test_ten_gigabytes_of_logits_need_under_two(fused):
     shapes = ((8, 2048, 1024), BF16), ((1024, 151936), BF16), ((8, 2048), jnp.int32)
     fn = fused(functools.partial(fusion.fuse, measure=False))

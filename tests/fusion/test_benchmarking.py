@@ -80,6 +80,7 @@ def test_a_mask_of_floats_is_not_shaken():
     assert not up[:2].any() and up[2:].all() and np.allclose(up, -down, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_nnx_objects_keys_and_keywords_go_in_and_stay_as_they_were():
     def step(model, optimiser, x, key, *, scale):
         def loss(model):

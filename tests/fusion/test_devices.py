@@ -283,6 +283,7 @@ print(jax.process_count(), len(result.sharding.device_set))
 """
 
 
+@pytest.mark.slow
 def test_a_contraction_is_summed_across_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -260,6 +260,7 @@ GROUPS = np.array([5, 0, 7, 3], np.int32)
         slow(AxisType.Auto, (P("data"), P("model"))),
     ],
 )
+@pytest.mark.slow
 def test_a_grouped_product_and_its_gradient_need_no_shard_map(kind, specs):
     def fn(x, w):
         y, pull = jax.vjp(lambda x, w: fusion.partition(x, GROUPS).dot(w).data, x, w)

@@ -136,6 +136,7 @@ def test_debug_nans_names_the_operation():
                 fn(X, W)
 
 
+@pytest.mark.slow
 def test_the_checks_of_jax_itself_pass():
     def loss(x, w):
         return lax.scan(lambda x, w: (layer(x, w), None), x, jnp.stack([w, w]))[0].sum()
@@ -215,6 +216,7 @@ for backend in "mosaic", "triton":
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
     first, second = (
         subprocess.check_output(

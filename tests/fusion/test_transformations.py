@@ -189,6 +189,7 @@ def test_a_cotangent_does_not_cross_what_depends_on_its_size(fuse, through, scal
 
 
 @pytest.mark.parametrize(("name", "most"), [("joiner", 1600), ("int4_batch", 462), ("swiglu", 176)])
+@pytest.mark.slow
 def test_grad_of_fuse_needs_as_little_memory_as_fuse_of_grad(name, most):
     workload = WORKLOADS[name]
     args = jax.eval_shape(workload.args)

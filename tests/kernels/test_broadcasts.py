@@ -322,3 +322,12 @@ def test_shape_errors_reach_the_user_unchanged():
             fn(*arrays("bf16[4,5] bf16[6,7]"))
         errors.append(str(error.value))
     assert errors[0] == errors[1]
+
+
+@on_each_backend
+def test_a_product_of_constants_reads_nothing(backend):
+    def fn():
+        return jnp.full((11, 61), 7.0) @ jnp.full((61, 45), 5.0)
+
+    assert (harness.fused(fn, backend)() == 7 * 5 * 61).all()
+    assert fusion.explain(fn, backend=backend).fusions

@@ -94,6 +94,7 @@ def test_a_seed_names_one_program():
     assert [x.tobytes() for x in first.args] == [x.tobytes() for x in again.args]
 
 
+@pytest.mark.slow
 def test_the_generator_takes_every_step():
     steps = (
         *structures.STRUCTURES,

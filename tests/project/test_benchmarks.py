@@ -29,6 +29,7 @@ def table(page, name):
     return page.split(f"<!-- table: {name} -->")[1].split("<!-- end")[0].strip()
 
 
+@pytest.mark.slow
 def test_the_command_measures_checks_and_reports(tmp_path):
     out = tmp_path / "results.json"
     rows = ["int4_decode", "adam_update"]
@@ -54,6 +55,7 @@ def test_the_command_measures_checks_and_reports(tmp_path):
     assert "`adam_update`" in table(page, "writes")
 
 
+@pytest.mark.slow
 def test_a_contender_that_is_wrong_fails_or_is_skipped_costs_no_other(monkeypatch):
     contenders = {
         "jax.jit": Contender(jnp.sin),

@@ -54,6 +54,7 @@ def distance(x, reference):
     ],
     ids=["flax", "equinox", "moe", "tensor_parallel", "expert_parallel"],
 )
+@pytest.mark.slow
 def test_fused_loss_follows_the_unfused_run(fuse, example, tolerance, capsys):
     example.main([*flags(fuse), "--steps=4"])
     _, fused, unfused = np.loadtxt(io.StringIO(capsys.readouterr().out), skiprows=1).T
