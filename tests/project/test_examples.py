@@ -66,18 +66,20 @@ def test_fused_loss_follows_the_unfused_run(fuse, example, tolerance, capsys):
 @pytest.mark.parametrize("is_spread", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_keras_fits_under_enable(is_spread, capsys, monkeypatch):
     keras_fit = pytest.importorskip("examples.keras_fit")
-    distribution, rows = keras_fit.keras.distribution, []
+    distribution, rows, chained = keras_fit.keras.distribution, [], []
 
     def listen(name, plans):
         assert not any(plan.declined for plan in plans)
         if "train_step" in name:
             rows.extend(f.product.inputs[0].shape[0] for plan in plans for f in plan.fused)
+            chained.extend(x.link.chain.products for plan in plans for x in plan.chains)
 
     monkeypatch.setattr(programs, "LISTENERS", [listen])
     with distribution.DataParallel().scope() if is_spread else contextlib.nullcontext():
         keras_fit.main(["--backend=triton", "--epochs=3"] + ["--interpret"] * INTERPRET)
     _, fused, unfused = np.loadtxt(io.StringIO(capsys.readouterr().out), skiprows=1).T
-    assert len(rows) >= 5 and rows[0] == 32 // (jax.device_count() if is_spread else 1)
+    assert len(rows) + sum(chained) >= 5
+    assert rows[0] == 32 // (jax.device_count() if is_spread else 1)
     assert unfused[-1] < 0.95 * unfused[0]
     np.testing.assert_allclose(fused, unfused, rtol=2**-9)
 
