@@ -8,6 +8,7 @@ runs inside each product's kernel, so only the narrow values are ever read.
 """
 
 import dataclasses
+import fnmatch
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -176,10 +177,13 @@ def locate(name: str) -> Path:
     """The folder `name`, or else a download of the Hugging Face model of that name."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
 
-    files = ["config.json", "tokenizer.json", "model*.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=files))
+    # File by file, since some mirrors of the hub do not serve the listing of a whole snapshot.
+    stored = [file.rfilename for file in model_info(name).siblings or ()]
+    for file in ("tokenizer.json", *fnmatch.filter(stored, "model*.safetensors")):
+        hf_hub_download(name, file)
+    return Path(hf_hub_download(name, "config.json")).parent
 
 
 def read_config(path: Path) -> tuple[Config, int]:
