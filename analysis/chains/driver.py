@@ -122,7 +122,10 @@ def _family(
     plane: Plane, order: Order, witnessed: Mapping[Value, Value], observed: Observed
 ) -> Family:
     reading = Reading(plane, observed)
-    sweeps = Sweeps(reading, order, witnessed).all
+    gathered = Sweeps(reading, order, witnessed)
+    if gathered.picks_by_maximum():
+        raise Refusal("its result is compared with its own maximum, so it is computed once")
+    sweeps = gathered.all
     replaced = {op for sweep in sweeps for op in sweep.ops}
     loaded = set(reading.loaded([sweep.nodes for sweep in sweeps]))
     if not loaded.isdisjoint([*plane.at, *plane.before]):

@@ -11,8 +11,8 @@ from analysis.chains.plane import REDUCTIONS, REGROUPINGS, Sink, follow
 from analysis.chains.reading import Reading, as_type, widened
 from analysis.dtypes import F32
 from analysis.grow.reader import apply, operand_coordinates
-from analysis.ir.chain import MAX_WIDTH, Total, extent_of
-from analysis.ir.nodes import Load, Node
+from analysis.ir.chain import MAX_WIDTH, Decay, Inner, Total, extent_of
+from analysis.ir.nodes import Apply, Load, Node
 from analysis.ir.simplify import replaced, simplified
 from analysis.ir.terms import find
 from analysis.program.graph import Op, Value
@@ -96,6 +96,29 @@ class Sweeps:
         for sink in sinks:
             if sink.matrix:
                 self._follow_result(sink.op.output)
+
+    def picks_by_maximum(self) -> bool:
+        """Whether one kernel compares its scores with a maximum that another kernel found.
+
+        Each computes the scores itself, so no score need equal it. A softmax's own shift does not
+        count: JAX's derivative compares with that too, but only for a cotangent that cancels.
+        """
+        totals = find([sweep.nodes for sweep in self.all], Total)
+        sums = [total.weight for total in totals if total.values is None]
+        shifted = {decay.value for decay in find(sums, Decay)}
+        maxima = {
+            load.array
+            for sweep in self.all
+            for load, node in sweep.statistics.items()
+            if isinstance(load, Load)
+            and any(top.op == "max" and top.weight not in shifted for top in find(node, Total))
+        }
+        return any(
+            node.op in elementwise.COMPARISONS
+            and find(node, Inner)
+            and any(load.array in maxima for load in find(node, Load))
+            for node in find([sweep.nodes for sweep in self.all], Apply)
+        )
 
     def _total(self, sink: Sink) -> Node:
         weight, values = self._reading.terms(sink)

@@ -142,6 +142,29 @@ def test_a_chain_finds_the_element_that_xla_picked():
     assert harness.fused(fn, "mosaic")(*args).min() >= 1
 
 
+def capped(q, k):
+    return 30 * jnp.tanh(q @ k / 3) + 0.1
+
+
+PICKS = {
+    "the gradient of a maximum": lambda q, k: jax.grad(
+        lambda q, k, bias: (capped(q, k) + bias).max(1).sum(), (0, 1, 2)
+    )(q, k, jnp.zeros(k.shape[1]))[2].sum(),
+    "hard attention": lambda q, k: (is_top(capped(q, k)) @ jnp.ones_like(k.T))[:, 0].sum(),
+    "by the distance to it": lambda q, k: (
+        ((z := capped(q, k)) - z.max(1, keepdims=True) >= 0) @ jnp.ones_like(k.T)
+    )[:, 0].sum(),
+}
+
+
+@pytest.mark.parametrize("pick", PICKS.values(), ids=PICKS)
+def test_scores_that_meet_their_own_maximum_are_computed_once(pick):
+    args = arrays("f32[96,8] f32[8,80]")
+    np.testing.assert_allclose(run(fuse(pick), "f32[96,8] f32[8,80]"), 96, rtol=1e-6)
+    report = fusion.explain(pick, *args, backend="triton")
+    assert all(len(kernel.products) == 1 for kernel in report.fusions)
+
+
 def test_what_no_comparison_sees_is_still_repeated():
     def fn(s, v):
         z = jnp.tanh(s)
