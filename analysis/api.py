@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend import core
 
 from analysis import idioms
+from analysis.grow import reuse
 from analysis.grow.driver import Decision, Fused, fuse_products, reason
-from analysis.grow.growth import PARTS
 from analysis.ir import pointers
 from analysis.ir.chain import Chain
 from analysis.ir.gemm import Array, GemmFusion
@@ -159,7 +159,7 @@ def describe[T](fused: Fused[T], arguments: Sequence[Value]) -> dict[str, Any]:
         "product": str(fused.product),
         "source": fused.product.line,
         "scope": str(fused.product.source.name_stack),
-        "gemm": fused.decision.growth.fusion,
+        "gemm": reuse.in_place(fused.decision.growth.fusion, fused.reuses),
         "absorbed": tuple(op.name for op in fused.absorbed),
         "arguments": tuple(place.get(value) for value in fused.inputs),
         "stops": tuple(reason(op, why) for op, why in fused.stops),
@@ -178,7 +178,7 @@ def analyze(fn: Function, *args: PyTree, **kwargs: PyTree) -> Analysis:
     def visit(jaxpr: core.Jaxpr, around: tuple[Op, ...]) -> Graph:
         graph = Graph(jaxpr)
         idioms.restate(graph)
-        fused, left = fuse_products(graph, lambda grow: (grow(PARTS), None), decisions)
+        fused, left = fuse_products(graph, lambda grow: (grow.whole, None), decisions)
         fusions.extend(Fusion(**describe(f, () if around else graph.inputs)) for f in fused)
         declined.extend(left)
         return graph

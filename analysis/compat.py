@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from jax.extend.source_info_util import NameStack
 from analysis import dtypes
 
 _MOST_UNROLLED = 64
+_LONGEST_SUM = 8192  # That one block of XLA's takes.
 
 MISSING: list[str] = []
 """The private names that this release of JAX does not have where they were."""
@@ -133,3 +136,21 @@ def shard_shape(aval: jax.core.AbstractValue) -> tuple[int, ...]:
     devices = aval.sharding.mesh.shape
     parts = (math.prod(devices[name] for name in names) for names in mesh_axes(aval))
     return tuple(size // count for size, count in zip(shape, parts, strict=True))
+
+
+def wants_determinism() -> bool:
+    """Whether XLA is told to run scatters without atomics. JAX has no way to ask."""
+    flag = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|1))?(\s|$)"
+    return re.search(flag, os.environ.get("XLA_FLAGS", ""), re.IGNORECASE) is not None
+
+
+def in_long_stretches(terms: jax.Array) -> jax.Array:
+    """`terms` with stretches of a very long last axis already summed.
+
+    XLA would cut it at its square root, and store that many partial sums for each row.
+    """
+    length = terms.shape[-1]
+    sizes = range(_LONGEST_SUM, _LONGEST_SUM // 8, -1) if length > _LONGEST_SUM else ()
+    if not (size := next((size for size in sizes if length % size == 0), None)):
+        return terms
+    return lax.optimization_barrier(terms.reshape(*terms.shape[:-1], -1, size).sum(-1))

@@ -24,13 +24,12 @@ from analysis.reasons import Refusal
 from benchmarks import shapes
 from benchmarks.pool import Record
 from fusion.plan import baseline
+from pallas_kernels import backends
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.cost import timing
 from pallas_kernels.cost.work import Work
 from pallas_kernels.device import H100
 from pallas_kernels.mosaic.cost import costs as mosaic
-from pallas_kernels.mosaic.cost import counting
-from pallas_kernels.mosaic.kernel import MosaicKernel
 from pallas_kernels.tiling.tiler import oriented
 from pallas_kernels.triton import costs as triton
 
@@ -68,7 +67,7 @@ def _sample(case: str, grow: Grow, chosen: Record, seconds: float) -> Sample:
     config: Config
     if chosen["backend"] == "mosaic":
         config = MosaicConfig(**chosen["config"])
-        work = counting.work(MosaicKernel(gemm, config, H100, "probe", False).plan)
+        work = backends.mosaic_work(gemm, config, H100)
     else:
         config = TritonConfig(**chosen["config"])
         work = triton.work(oriented(gemm, config))

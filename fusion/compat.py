@@ -160,8 +160,8 @@ def card_identity(device: jax.Device) -> str:
     return uuid.raw.hex()
 
 
-def donated_positions(ctx: mlir.LoweringRuleContext, args: Sequence[mlir.ir.Value]) -> list[int]:
-    """Which of `args` have the type of an argument that the module being lowered takes over.
+def donations(ctx: mlir.LoweringRuleContext) -> list[tuple[str, bool]]:
+    """The type of each argument of the module being lowered, and whether the module takes it over.
 
     A lowering rule is told nothing of donation, and the calls that lead to it are not yet emitted.
     """
@@ -169,12 +169,10 @@ def donated_positions(ctx: mlir.LoweringRuleContext, args: Sequence[mlir.ir.Valu
     main = next((f for f in functions if f.attributes["sym_name"].value == "main"), None)
     if main is None or "arg_attrs" not in main.attributes:
         return []
-    types = {
-        kind
+    return [
+        (str(kind), "tf.aliasing_output" in marks or "jax.buffer_donor" in marks)
         for kind, marks in zip(main.type.inputs, main.attributes["arg_attrs"], strict=True)
-        if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
-    }
-    return [i for i, arg in enumerate(args) if getattr(arg, "type", None) in types]
+    ]
 
 
 _CLOCK_PTX = """

@@ -5,23 +5,44 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator
+
+import jax
 
 from analysis import dtypes
 from analysis.ir.gemm import GemmFusion
 from analysis.reasons import Refusal
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
+from pallas_kernels.cost import timing
 from pallas_kernels.cost.work import Work
 from pallas_kernels.device import Device
 from pallas_kernels.mosaic.cost import choices, counting
 from pallas_kernels.mosaic.cost import costs as mosaic_costs
 from pallas_kernels.mosaic.kernel import MosaicKernel
+from pallas_kernels.tiling import split_k
 from pallas_kernels.tiling.tiler import oriented
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import costs as triton_costs
 from pallas_kernels.triton.kernel import TritonKernel
 
-type Kernel = MosaicKernel | TritonKernel
+
+@dataclasses.dataclass(frozen=True)
+class SplitKernel:
+    """Two launches: blocks that share k, and then the epilogue on their sums."""
+
+    products: Kernel
+    epilogue: Kernel
+
+    @property
+    def source(self) -> str:
+        return f"{self.products.source}\n{self.epilogue.source}"
+
+    def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
+        return self.epilogue(*inputs, *self.products(*inputs))
+
+
+type Kernel = MosaicKernel | TritonKernel | SplitKernel
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,10 +50,32 @@ def build(
     fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False
 ) -> Kernel:
     """The kernel, a function of the fusion's inputs. Raises `Refusal` if it cannot exist."""
-    if isinstance(config, MosaicConfig):
-        return MosaicKernel(fusion, config, device, name, interpret)
-    assert isinstance(config, TritonConfig)
-    return TritonKernel(fusion, config, device, name, interpret)
+    return _build(fusion, config, device, name, interpret)
+
+
+def _build(
+    fusion: GemmFusion, config: Config, device: Device, name: str = "gemm", interpret: bool = False
+) -> Kernel:
+    def single(fusion: GemmFusion, config: Config, name: str) -> Kernel:
+        if isinstance(config, MosaicConfig):
+            return MosaicKernel(fusion, config, device, name, interpret)
+        assert isinstance(config, TritonConfig)
+        return TritonKernel(fusion, config, device, name, interpret)
+
+    if not split_k.needs_second_kernel(fusion, config.split_k):
+        return single(fusion, config, name)
+    products, epilogue = split_k.two_kernels(fusion, config.split_k)
+    second = single(epilogue, _epilogue_config(epilogue, config), f"{name}_epilogue")
+    return SplitKernel(single(products, config, name), second)
+
+
+def _epilogue_config(fusion: GemmFusion, like: Config) -> Config:
+    """The smallest tile that its statistics allow: k is split only where tiles are few."""
+    swap = any(axis == "m" for axis, _ in fusion.runs)
+    columns = max([timing.power_above(run) for _, run in fusion.runs], default=1)
+    if isinstance(like, MosaicConfig):
+        return MosaicConfig(64, max(columns, 8), like.block_k, 2, swap=swap, pingpong=True)
+    return TritonConfig(16, max(columns, 32), like.block_k, 1, swap=swap)
 
 
 def check(backend: str, fusion: GemmFusion, device: Device) -> None:
@@ -76,10 +119,10 @@ def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
     """
     if not isinstance(config, MosaicConfig):
         return 0
-    kind = (config.swap, config.repack)
-    family = next(f for f in choices.families(fusion) if (f.swap, f.repack) == kind)
+    kind = operator.attrgetter("swap", "prepare", "repack")
+    family = next(f for f in choices.families(fusion) if kind(f) == kind(config))
     works = (
-        _mosaic_work(fusion, config, device),
+        mosaic_work(fusion, config, device),
         _assumed_work(fusion, family, config.pingpong, device),
     )
     actual, assumed = (mosaic_costs.seconds(fusion, config, work, device) for work in works)
@@ -88,12 +131,15 @@ def correction(fusion: GemmFusion, config: Config, device: Device) -> float:
 
 def _assumed_work(fusion: GemmFusion, family: MosaicConfig, pingpong: bool, device: Device) -> Work:
     """The work of a family's configs. Sharing a tile changes only how an epilogue's loads come."""
-    work = _mosaic_work(fusion, family, device)
+    work = mosaic_work(fusion, family, device)
     if pingpong or not work.loads:
         return work
-    return _mosaic_work(fusion, dataclasses.replace(family, pingpong=False), device)
+    return mosaic_work(fusion, dataclasses.replace(family, pingpong=False), device)
 
 
 @functools.lru_cache(maxsize=64)
-def _mosaic_work(fusion: GemmFusion, config: MosaicConfig, device: Device) -> Work:
-    return counting.work(MosaicKernel(fusion, config, device, "probe", False).plan)
+def mosaic_work(fusion: GemmFusion, config: MosaicConfig, device: Device) -> Work:
+    kernel = _build(fusion, config, device)  # Most are never run, so they stay out of the cache.
+    first = kernel.products if isinstance(kernel, SplitKernel) else kernel
+    assert isinstance(first, MosaicKernel)
+    return counting.work(first.plan)

@@ -1,4 +1,4 @@
-"""Keeps XLA from handing a kernel a misaligned view of a larger buffer.
+"""The buffers that XLA hands a kernel: those that it may overwrite, and never a misaligned view.
 
 XLA passes a contiguous slice to a custom call as a pointer into its operand, and may have it write
 straight into the array that its result updates. Such a pointer is aligned to one element only,
@@ -9,7 +9,7 @@ stands only where a view is possible.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from jax import lax
@@ -29,3 +29,31 @@ def aligned_outputs(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return array.ndim > 1 and array.nbytes // len(array) % _ALIGNMENT == 0
 
     return [x if has_aligned_rows(x) else lax.optimization_barrier(x) for x in arrays]
+
+
+def overwriting(
+    kernel: Callable[..., Sequence[jax.Array]],
+    arguments: Sequence[jax.Array],
+    types: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
+) -> list[jax.Array]:
+    """The outputs, of `types`, of a kernel that returns some and updates arguments for the others.
+
+    `aliases` gives the argument that each of those is. XLA copies one that is still needed.
+    """
+    if not aliases:
+        return list(kernel(*arguments))
+    from jax.experimental import pallas  # Importing it takes a second.
+
+    def run(outputs: Sequence[jax.Ref]) -> None:
+        updated = {base: outputs[number] for number, base in aliases.items()}
+        results = kernel(*(updated.get(i, x) for i, x in enumerate(arguments)))
+        new = (ref for number, ref in enumerate(outputs) if number not in aliases)
+        for ref, result in zip(new, results, strict=True):
+            ref[...] = result
+
+    starts = [
+        arguments[aliases[i]] if i in aliases else lax.full(out.shape, 0, out.dtype)
+        for i, out in enumerate(types)
+    ]
+    return list(pallas.run_state(run)(starts))

@@ -59,6 +59,7 @@ class MosaicConfig(Config):
         unit_k: how much of k a prologue computes in registers before it starts the product.
         cluster: "m" or "n" pairs blocks along that axis; they load what they share once.
         repack: a kernel first pads the rows of operands that are not aligned to 16 bytes.
+        prepare: XLA first copies right operands that wgmma could not read as they are stored.
     """
 
     backend: ClassVar[str] = "mosaic"
@@ -68,6 +69,7 @@ class MosaicConfig(Config):
     unit_k: int = 64
     cluster: str = ""
     repack: bool = False
+    prepare: bool = False
 
     @property
     def sharing(self) -> int:

@@ -6,18 +6,26 @@ import dataclasses
 import itertools
 import math
 
+import jax.numpy as jnp
+
 from analysis import dtypes
-from analysis.dtypes import F32
+from analysis.dtypes import BOOL, F32
 from analysis.grow import limits
 from analysis.ir.gemm import GemmFusion, Loop, Result
 from analysis.ir.guard import Guard
 from analysis.ir.index import Index, Var, coordinate, substitute, unflatten
-from analysis.ir.nodes import Apply, Load, Node, convert, unwidened
+from analysis.ir.nodes import Apply, Constant, Load, Node, Statistic, constant, convert, unwidened
 from analysis.ir.pointers import as_digits, digit_sizes, fragments
-from analysis.ir.terms import find
+from analysis.ir.terms import Term, find, rewrite
 
 _MAX_LOOPS = 8
 _SHORT_RUN = 32  # Padding such a run to a tile would more than double the work.
+
+
+def improved(fusion: GemmFusion) -> GemmFusion:
+    for rule in (regroup_batch, batch_reduced_runs, batch_uneven_statistics, widen_fp8):
+        fusion = rule(fusion)
+    return fusion
 
 
 def factor_scale(operand: Node) -> tuple[Node, Node | None]:
@@ -31,6 +39,45 @@ def factor_scale(operand: Node) -> tuple[Node, Node | None]:
             if "k" not in scale.names and dtypes.bits(unwidened(codes).dtype) <= 8:
                 return convert(codes, operand.dtype), convert(scale, F32)
     return operand, None
+
+
+def _integer_range(node: Node) -> tuple[int, int] | None:
+    """The bounds of an integer that is a constant, or is read as it is stored."""
+    node = unwidened(node)
+    if isinstance(node, Constant):
+        return node.value, node.value
+    return dtypes.limits(node.dtype) if isinstance(node, Load) and node.dtype != BOOL else None
+
+
+def widen_codes_first(operand: Node) -> Node:
+    """Subtracts an integer zero point after the cast to a float, where that is exact.
+
+    Codes widen two at a time as they are loaded, and any other integer one at a time.
+    """
+
+    def rule(term: Term) -> Node | None:
+        match term:
+            case Apply(target, "convert", (Apply(source, "add" | "sub" as op, (x, y)),)):
+                if (
+                    not dtypes.is_float(target)
+                    or dtypes.is_float(source)
+                    or dtypes.bits(target) < 16
+                ):
+                    return None
+                if not (codes := _integer_range(x)) or not (zero := _integer_range(y)):
+                    return None
+                ends = [a + b if op == "add" else a - b for a in codes for b in zero]
+                lo, hi = dtypes.limits(source)
+                is_exact = max(map(abs, (*codes, *zero, *ends))) <= 2 << jnp.finfo(target).nmant
+                if is_exact and lo <= min(ends) and max(ends) <= hi:
+                    a, b = (
+                        constant(v.value, target) if isinstance(v, Constant) else convert(v, target)
+                        for v in map(unwidened, (x, y))
+                    )
+                    return a.apply(op, b)
+        return None
+
+    return rewrite(operand, rule)
 
 
 def regroup_batch(fusion: GemmFusion) -> GemmFusion:
@@ -51,14 +98,16 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
         places = tuple((write.address, write.guard) for write in result.writes)
         return result.reduction == "reduce_sum" and not varies(places, digit)
 
+    # More rows cost a statistic nothing, but a longer row would not fit its tile.
+    growing = {"m", "n"} - {axis for axis, _ in fusion.runs}
     owners: dict[str, dict[str, int]] = {name: {} for name in "brmn"}
     for i, size in enumerate(sizes):
         digit, owner = f"b{i}", "b"
         if all(is_summed(result, digit) for result in results):
             owner = "r"
-        elif not varies(tuple(loop.rhs for loop in loops), digit):
+        elif "m" in growing and not varies(tuple(loop.rhs for loop in loops), digit):
             owner = "m"
-        elif not varies(tuple(loop.lhs for loop in loops), digit):
+        elif "n" in growing and not varies(tuple(loop.lhs for loop in loops), digit):
             owner = "n"
         owners[owner][digit] = size
     if len(owners["b"]) == len(sizes):
@@ -83,21 +132,41 @@ def batch_reduced_runs(fusion: GemmFusion) -> GemmFusion:
     first, *others = fusion.results
     address = first.writes[0].address
     is_shared = all(r.reduction and r.writes[0].address is address for r in (first, *others))
-    if fusion.partition or not is_shared:
+    if fusion.partition or fusion.runs or not is_shared:
         return fusion
     for name in "nm":
         extent = fusion.extents[name]
         run, *above = fragments(address, name, extent) or (None,)
         if run and above and not run.stride and run.count > _SHORT_RUN and run.count % 16:
-            runs = extent // run.count
-            b, which = unflatten(coordinate("b", fusion.b * runs), (fusion.b, runs))
-            values = {"b": b, name: which * run.count + coordinate(name, run.count)}
-            loops, results = substitute((fusion.loops, fusion.results), values)
-            m, n = (run.count, fusion.n) if name == "m" else (fusion.m, run.count)
-            return dataclasses.replace(
-                fusion, loops=loops, results=results, b=fusion.b * runs, m=m, n=n
-            )
+            return _batched(fusion, name, run.count)
     return fusion
+
+
+def batch_uneven_statistics(fusion: GemmFusion) -> GemmFusion:
+    """Gives each run of a statistic a batch element of its own, unless it is a power of two."""
+    if fusion.partition or len(fusion.runs) != 1:
+        return fusion
+    ((name, run),) = fusion.runs
+    if run == fusion.extents[name] or run.bit_count() == 1 or run < _SHORT_RUN // 2:
+        return fusion
+
+    def along_run(term: Term) -> Term | None:
+        if not isinstance(term, Statistic):
+            return None
+        return Statistic(term.dtype, term.op, rewrite(term.value, along_run), term.along % run, run)
+
+    batched = _batched(fusion, name, run)
+    return dataclasses.replace(batched, results=rewrite(batched.results, along_run))
+
+
+def _batched(fusion: GemmFusion, name: str, run: int) -> GemmFusion:
+    """With the axis `name` cut into batch elements of `run` values."""
+    runs = fusion.extents[name] // run
+    b, which = unflatten(coordinate("b", fusion.b * runs), (fusion.b, runs))
+    values = {"b": b, name: which * run + coordinate(name, run)}
+    loops, results = substitute((fusion.loops, fusion.results), values)
+    m, n = (run, fusion.n) if name == "m" else (fusion.m, run)
+    return dataclasses.replace(fusion, loops=loops, results=results, b=fusion.b * runs, m=m, n=n)
 
 
 def widen_fp8(fusion: GemmFusion) -> GemmFusion:

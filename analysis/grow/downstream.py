@@ -8,9 +8,18 @@ from analysis import dtypes
 from analysis.grow import limits
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
-from analysis.rules import movement, products, reductions, support
+from analysis.rules import movement, products, reductions, support, updates
 
-_LATE = Refusal("it needs the whole product first")
+LATE = "it needs the whole product first"
+
+
+def is_statistic(op: Op) -> bool:
+    """Whether `op` reduces rows so short that a tile could hold them, and go on from the result."""
+    return (
+        op.name in reductions.KINDS
+        and not op.name.startswith("arg")
+        and op.inputs[0].size <= op.output.size * limits.LONGEST_RUN
+    )
 
 
 class Downstream:
@@ -37,6 +46,7 @@ class Downstream:
         # For each value that the kernel could hold, the products that it comes from.
         self._sources = {first.output: frozenset({first})}
         self._depth = {first.output: 0}
+        self._rows: set[Value] = set()  # Statistics of short rows, and what is made of them alone.
         self._late: set[Value] = set()  # Values that exist only once the kernel has finished.
         self._foreign: set[Value] = (
             set()
@@ -66,17 +76,23 @@ class Downstream:
         if op.effects:
             self._unseen.clear()  # Nothing may be moved across it.
             return False
-        if refusal := self._refusal(op, held, is_late) if held else _LATE:
+        if refusal := self._refusal(op, held, is_late) if held else Refusal(LATE):
             self._late.update(op.outputs)
             self.blocked[op] = refusal
             return False
         self.ops.append(op)
         self._awaited |= self._foreign.intersection(op.inputs)
-        if op.name in reductions.KINDS:
+        if is_statistic(op):
+            # No sibling is worth its accumulator just for a statistic.
+            self._hold(op.output, frozenset(), self._depth_of(op, held))
+            self._rows.add(op.output)
+        elif op.name in reductions.KINDS or op.name in updates.NAMES:
             self._late.add(op.output)
         else:
             sources = frozenset[Op]().union(*(self._sources[value] for value in held))
             self._hold(op.output, sources, self._depth_of(op, held))
+            if self._rows.issuperset(held):
+                self._rows.add(op.output)
         return True
 
     def _hold(self, value: Value, sources: frozenset[Op], depth: int) -> None:
@@ -115,7 +131,10 @@ class Downstream:
         awaited = self._awaited | self._foreign.intersection(op.inputs)
         if len(awaited) > len(self.products) + limits.LATER_PRODUCTS:
             return Refusal("it also needs a later product, whose own kernel can do it")
-        if op.name in movement.PULL:
+        if op.name in updates.NAMES and held != [updates.update(op)]:
+            return Refusal("the product is not just the values that it writes")
+        is_spread = op.name == "broadcast_in_dim" and self._rows.issuperset(held)
+        if op.name in movement.PULL and not is_spread:
             if op.name not in movement.PUSH or op.output.size > sum(v.size for v in op.inputs):
                 return Refusal("it does not take each element of the product to one place")
             if not all(value in self._sources or value.size == 0 for value in op.inputs):

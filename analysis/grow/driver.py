@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Collection, Hashable, MutableMapping
 
 from jax.extend.core import Primitive
 
-from analysis.grow.growth import Growth, grow
+from analysis.grow import reuse
+from analysis.grow.downstream import LATE, is_statistic
+from analysis.grow.growth import PARTS, TAIL, Growth, grow
 from analysis.grow.observed import KERNELS, observe
 from analysis.grow.site import Site
 from analysis.grow.withdrawal import withdraw
 from analysis.program.graph import Graph, Op, Value, release
 from analysis.program.walk import out_of_reach
 from analysis.reasons import Reason, Refusal
-from analysis.rules import products, reductions, support
+from analysis.rules import products, support, updates
 
 # Stands for one kernel in a graph. The `fusion` package says how it runs.
 gemm_fusion_p = Primitive("gemm_fusion")
@@ -32,6 +35,16 @@ class Grow:
     def __call__(self, parts: frozenset[str]) -> Growth:
         return self._grown(parts)
 
+    @functools.cached_property
+    def whole(self) -> Growth:
+        """All that can be absorbed, with the tail if there is one."""
+        short = self(PARTS)
+        if any(op.name in updates.NAMES or is_statistic(op) for op in self.site.downstream):
+            with contextlib.suppress(Refusal):
+                long = self(PARTS | {TAIL})
+                return long if long.fusion.updates or long.fusion.runs else short
+        return short
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decision[T]:
@@ -47,13 +60,14 @@ class Decision[T]:
 
 @dataclasses.dataclass(frozen=True)
 class Fused[T]:
-    """One fusion of a graph."""
+    """One fusion of a graph, and the results of it that are written over its inputs."""
 
     decision: Decision[T]
     product: Op
     inputs: tuple[Value, ...]
     absorbed: tuple[Op, ...]
     stops: tuple[tuple[Op, Refusal], ...]
+    reuses: reuse.Reuses = ()
 
 
 def reason(op: Op, refusal: Refusal) -> Reason:
@@ -68,10 +82,9 @@ def _stops(site: Site, growth: Growth) -> tuple[tuple[Op, Refusal], ...]:
     after = [user for i in growth.outputs for user in site.values[i].users]
     cheaper = Refusal("it is expected to be faster outside this kernel")
     far = Refusal("it runs much later, or after an effect or a sum over devices")
-    reduced = (op.output for op in absorbed if op.name in reductions.KINDS)
-    known |= {
-        user: Refusal("it needs the whole product first") for v in reduced for user in v.users
-    }
+    results = zip(growth.outputs, growth.fusion.results, strict=True)
+    reduced = (site.values[i] for i, result in results if result.reduction)
+    known |= {user: Refusal(LATE) for value in reduced for user in value.users}
     return tuple(
         (op, known.get(op, cheaper if op in site.ops else far))
         for op in dict.fromkeys([*before, *after])
@@ -100,15 +113,18 @@ def fuse_products[T](
     graph: Graph,
     choose: Callable[[Grow], tuple[Growth, T]],
     decisions: MutableMapping[Hashable, Decision[T] | Refusal],
+    donated: Collection[Value] = (),
 ) -> tuple[list[Fused[T]], list[Reason]]:
     """Rewrites `graph`, and returns its fusions and the products that were left.
 
     `choose` is given a function that grows the named parts of a fusion. It returns the growth to
     use and anything else that it decided, or raises `Refusal`. `decisions` remembers its answers.
+    The graph's results may take the buffers of its `donated` inputs.
     """
     fused: list[Fused[T]] = []
     declined: dict[Op, Reason] = {}
     observed = observe(graph)
+    takers = reuse.takers(graph, donated)
     alone: set[Op] = set()  # Products that made no kernel with their siblings.
     ops, position = graph.ops, 0
     while position < len(ops):
@@ -131,9 +147,12 @@ def fuse_products[T](
         growth = decision.growth
         inputs = [site.values[i] for i in growth.inputs]
         absorbed = tuple(site.ops[i] for i in growth.absorbed)
-        fused.append(Fused(decision, op, tuple(inputs), absorbed, _stops(site, growth)))
-        outputs = (site.values[i] for i in growth.outputs)
-        kernel = op.derive(gemm_fusion_p, {"decision": decision}, inputs, *outputs)
+        outputs = [site.values[i] for i in growth.outputs]
+        reuses = reuse.reuses(growth.fusion, inputs, outputs, takers)
+        fused.append(Fused(decision, op, tuple(inputs), absorbed, _stops(site, growth), reuses))
+        kernel = op.derive(
+            gemm_fusion_p, {"decision": decision, "reuses": reuses}, inputs, *outputs
+        )
         release(reversed(absorbed))
         # What the kernel reads moves before it, and is visited next.
         window = ops[position + 1 : site.end]

@@ -10,21 +10,26 @@ from collections.abc import Collection, Mapping, Sequence
 from analysis.dtypes import DType
 from analysis.grow import algebra, limits
 from analysis.grow.cut import cheapest_stores
-from analysis.grow.epilogue import Epilogue, Fold, Misaligned, Piece, first_elements
+from analysis.grow.downstream import is_statistic
+from analysis.grow.epilogue import Epilogue, Fold, Misaligned, first_elements
+from analysis.grow.piece import Piece
 from analysis.grow.reader import Reader
 from analysis.grow.site import Site
-from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, Write
+from analysis.grow.upstream import operands
+from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, Update, Write
 from analysis.ir.guard import ALWAYS, within
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
 from analysis.ir.nodes import Accumulator, Apply, Load, Node
 from analysis.ir.terms import Term, find, rewrite
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
-from analysis.rules import products, reductions
+from analysis.rules import products, reductions, updates
 from analysis.rules.support import is_fusible_by_xla
 
 # The parts of a fusion. The planner may leave any of them to XLA.
 PARTS = frozenset({"lhs", "rhs", "epilogue"})
+# One more, at some sites: the end of an epilogue, past a statistic or into an existing array.
+TAIL = "tail"
 
 _RENAMINGS = frozenset({"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "name"})
 
@@ -64,6 +69,9 @@ class _Grower:
         self.through = Reader(set(site.upstream), self.number.__getitem__, site.rounded)
         self.bare = Reader((), self.number.__getitem__)
         self.downstream = site.downstream if "epilogue" in parts else []
+        self.in_tile = set(filter(is_statistic, self.downstream)) if TAIL in parts else set()
+        if TAIL not in parts:
+            self.downstream = [op for op in self.downstream if op.name not in updates.NAMES]
 
     def start(self, folds: Mapping[str, Fold]) -> None:
         """Builds the operands, and the products' own pieces, under `folds`."""
@@ -86,15 +94,15 @@ class _Grower:
                 # Rows of no component are zero whatever the scale, so a ragged product keeps it.
                 if not axes.ragged and not hasattr(op.params["precision"], "accumulation_type"):
                     node, scale = algebra.factor_scale(node)
-                sides[i].append(node)
+                sides[i].append(algebra.widen_codes_first(node))
                 scales += [scale] if scale else []
                 self.scaled[i] |= scale is not None
             placed.append((op.output, guard, axes.locate(axes.result, at), scales))
         count = len(placed)
-        operands, self.accumulator, self.exact = products.arithmetic(
+        factors, self.accumulator, self.exact = products.arithmetic(
             self.site.products[0], [*sides[0], *sides[1]], count
         )
-        self.loop = Loop(axes.extent("k"), tuple(operands[:count]), tuple(operands[count:]))
+        self.loop = Loop(axes.extent("k"), tuple(factors[:count]), tuple(factors[count:]))
         self.seeds: dict[Value, list[Piece]] = {}
         for number, (value, guard, where, scales) in enumerate(placed):
             node = _product(Accumulator(self.accumulator, number), scales, value.dtype)
@@ -102,9 +110,9 @@ class _Grower:
             self.seeds.setdefault(value, []).append(piece)
 
     def follow(self, stored: Collection[Value] = ()) -> Epilogue:
-        exact = self.site.rounded.union(stored)
+        exact, ragged = self.site.rounded.union(stored), self.axes.ragged
         return Epilogue(
-            self.downstream, self.seeds, self.extents, self.through, exact, self.axes.ragged
+            self.downstream, self.seeds, self.extents, self.through, exact, ragged, self.in_tile
         )
 
     def fold(self) -> Epilogue:
@@ -131,7 +139,10 @@ class _Grower:
                     folds, best, groups = new, attempt, wanted
                 else:
                     self.start(folds)
-        return best
+        if self.in_tile == best.met:
+            return best
+        self.in_tile = best.met  # The others end the epilogue, which any tile can do.
+        return self.follow()
 
     def _folds_for(self, groups: Sequence[Sequence[tuple[Index, ...]]]) -> dict[str, Fold] | None:
         folds = {}
@@ -147,11 +158,17 @@ class _Grower:
 
     def choose_stores(self, epilogue: Epilogue) -> list[Value]:
         absorbed = set(epilogue.absorbed)
+        for op in reversed(epilogue.absorbed):  # A broadcast that XLA wants is XLA's to make.
+            value = op.output
+            if value in epilogue.spread and (value.returned or not absorbed >= set(value.users)):
+                if op in self.site.once:
+                    raise Refusal("a broadcast of a statistic would be computed twice")
+                absorbed.remove(op)
         stored, wanted = set(), set()
         for value in epilogue.pieces:
             others = [user for user in value.users if user not in absorbed]
-            reduced = value.op is not None and value.op.name in reductions.KINDS
-            if reduced or value.returned or not all(map(is_fusible_by_xla, others)):
+            is_needed = value.returned or value in epilogue.finished
+            if is_needed or not all(map(is_fusible_by_xla, others)):
                 stored.add(value)
             elif others:
                 wanted.add(value)
@@ -161,9 +178,17 @@ class _Grower:
                 source = source.op.inputs[0]
                 if source in stored:
                     stored.discard(value)
-        operands = dict.fromkeys(self.seeds) | {op.output: op.inputs for op in epilogue.absorbed}
+        sources = dict.fromkeys(self.seeds) | {op.output: op.inputs for op in epilogue.absorbed}
+        sources |= dict.fromkeys(op.output for op in self.in_tile if op.output in sources)
         once = {op.output for op in self.site.once}
-        stored = cheapest_stores(operands, lambda v: v.nbytes or 1, wanted, stored, once)
+        if not once.isdisjoint(epilogue.spread):  # Those can be neither stored nor repeated.
+            stored |= wanted
+        beyond = sum(value.nbytes + 1 for value in epilogue.pieces)
+
+        def size(value: Value) -> int:
+            return beyond if value in epilogue.spread else value.nbytes or 1
+
+        stored = cheapest_stores(sources, size, wanted - stored, stored, once)
         return [value for value in epilogue.pieces if value in stored]
 
     def partition(self) -> Partition | None:
@@ -184,13 +209,30 @@ def _product(accumulator: Node, scales: Sequence[Node], dtype: DType) -> Node:
     return Apply(dtype, "product", (accumulator,), ())
 
 
-def _result(value: Value, pieces: Sequence[Piece]) -> Result:
-    rank = len(value.shape)
-    writes = tuple(Write(p.node, flatten(p.at[:rank], value.shape), p.guard) for p in pieces)
-    if value.op is None or value.op.name not in reductions.KINDS:
+def _result(value: Value, epilogue: Epilogue, number: Mapping[Value, int]) -> Result:
+    op, rank, pieces = value.op, len(value.shape), epilogue.pieces[value]
+    once = epilogue.rows.get(value, ALWAYS)
+    writes = tuple(Write(p.node, flatten(p.at[:rank], value.shape), p.guard & once) for p in pieces)
+    if op is None or value not in epilogue.finished:
         return Result(_array(value), writes)
-    position = pieces[0].at[rank] if value.op.name.startswith("arg") else None
-    return Result(_array(value), writes, value.op.name, position)
+    if op.name in reductions.KINDS:
+        position = pieces[0].at[rank] if op.name.startswith("arg") else None
+        return Result(_array(value), writes, op.name, position)
+    base, size, adds = number[op.inputs[0]], updates.update(op).size, op.name == updates.ADDING
+    return Update(_array(value), writes, base=base, elements=size, adds=adds)
+
+
+def _with_bases(
+    results: Sequence[Result], inputs: tuple[int, ...]
+) -> tuple[tuple[Result, ...], tuple[int, ...]]:
+    """Gives each update an input of its own, so that no load can see what it writes."""
+    placed = []
+    for result in results:
+        if isinstance(result, Update):
+            inputs += (result.base,)
+            result = dataclasses.replace(result, base=len(inputs) - 1)
+        placed.append(result)
+    return tuple(placed), inputs
 
 
 def _absorbed(site: Site, parts: frozenset[str], outputs: Sequence[Value]) -> list[Op]:
@@ -203,7 +245,7 @@ def _absorbed(site: Site, parts: frozenset[str], outputs: Sequence[Value]) -> li
                     v for part, v in zip(("lhs", "rhs"), op.inputs, strict=False) if part in parts
                 )
             else:
-                wanted.update(op.inputs)
+                wanted.update(operands(op))
     return ops[::-1]
 
 
@@ -215,7 +257,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
     extents, partition = grower.extents, grower.partition()
     wide = {name: coordinate(name, n) for name, n in {**extents, "k": grower.loop.extent}.items()}
     loop, results = substitute(
-        (grower.loop, tuple(_result(value, epilogue.pieces[value]) for value in outputs)), wide
+        (grower.loop, tuple(_result(value, epilogue, grower.number) for value in outputs)), wide
     )
     loops = (loop,) if partition and partition.axis == "k" else algebra.split_loop(loop)
 
@@ -228,6 +270,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         return Load(term.dtype, inputs.index(term.array), rewrite(term.address, renumber), ALWAYS)
 
     loops, results = rewrite((loops, results), renumber)
+    results, inputs = _with_bases(results, inputs)
     if partition:
         partition = dataclasses.replace(partition, array=inputs.index(partition.array))
     fusion = GemmFusion(
@@ -247,7 +290,7 @@ def grow(site: Site, parts: frozenset[str] = PARTS) -> Growth:
         return sum(not is_fusible_by_xla(u) for u in limits.other_users(value, site.products)) + 1
 
     return Growth(
-        algebra.widen_fp8(algebra.batch_reduced_runs(algebra.regroup_batch(fusion))),
+        algebra.improved(fusion),
         parts,
         inputs,
         tuple(grower.number[value] for value in outputs),

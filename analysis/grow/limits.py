@@ -24,6 +24,7 @@ COPIED_LOADS = 64
 LATER_PRODUCTS = 2  # Whose results an epilogue may wait for, beyond one for each of its own.
 # Kernels are emitted by recursion, so this bounds the longest path through an expression.
 UPSTREAM_DEPTH, DOWNSTREAM_DEPTH = 48, 64
+LONGEST_RUN = 512  # Of a statistic that the epilogue goes on to use. A tile must hold it.
 USERS = 8  # Estimates tell no larger number of users apart.
 
 TOO_LARGE = Refusal("the kernel already holds as many operations as one may")

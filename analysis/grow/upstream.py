@@ -10,7 +10,7 @@ from analysis.grow import limits
 from analysis.grow.observed import Observed
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
-from analysis.rules import movement, products, support
+from analysis.rules import movement, products, support, updates
 
 _CHEAPER = Refusal("it has other users, and reading it is cheaper than computing it again")
 _OBSERVED = Refusal(
@@ -61,6 +61,11 @@ class _Part:
             self._depth[value] = max(self._depth.get(value, 0), depth)
 
 
+def operands(op: Op) -> Sequence[Value]:
+    """What a kernel reads for `op`. Of an array that it updates it needs only the buffer."""
+    return op.inputs[1:] if op.name in updates.NAMES else op.inputs
+
+
 def find_upstream(
     multiplied: Sequence[Op],
     downstream: Sequence[Op],
@@ -73,7 +78,7 @@ def find_upstream(
     """
     inside = {*multiplied, *downstream}
     lhs, rhs = (_Part([op.inputs[i] for op in multiplied], limits.OPERAND_LOADS) for i in (0, 1))
-    loaded = [value for op in downstream for value in op.inputs if value.op not in inside]
+    loaded = [value for op in downstream for value in operands(op) if value.op not in inside]
     epilogue = _Part(loaded, limits.EPILOGUE_LOADS)
     cone = _cone((lhs, rhs, epilogue), blocked)
     for extents in multiplied[0].inputs[2:]:
@@ -116,6 +121,7 @@ def _cone(parts: Sequence[_Part], blocked: dict[Op, Refusal]) -> list[Op]:
         refusal = support.obstacle(op)
         if not refusal and op.name not in support.RECOMPUTABLE:
             kind = "is another product" if op.name in products.NAMES else "is a reduction"
+            kind = "updates an array" if op.name in updates.NAMES else kind
             refusal = Refusal(f"it {kind}, so it runs first")
         if not refusal and (
             distance + limits.depth(op) > limits.UPSTREAM_DEPTH or len(cone) > most

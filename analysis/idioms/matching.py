@@ -107,3 +107,13 @@ def shows_signed_zeros(value: Value) -> bool:
 
 def follows_product(value: Value) -> bool:
     return any(made_by(leaf, *products.NAMES) for leaf in cone(value)[1])
+
+
+def feeds_product(value: Value) -> bool:
+    reached = {value}
+    for _ in range(DEPTH):
+        users = [user for v in reached for user in v.users]
+        if any(user.name in products.NAMES for user in users):
+            return True
+        reached = {user.output for user in users if user.name in support.RECOMPUTABLE}
+    return False

@@ -12,27 +12,17 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.idioms import routing, rows, sums
+from analysis.idioms import routing, rows, scatters, sums
 from analysis.idioms.matching import (
-    DEPTH,
     Replacement,
+    feeds_product,
     follows_product,
     is_plain,
     is_positive_zero,
     spelling,
 )
-from analysis.program.graph import Graph, Op, Restatement, Value
-from analysis.rules import products, support
-
-
-def _feeds_product(value: Value) -> bool:
-    reached = {value}
-    for _ in range(DEPTH):
-        users = [user for v in reached for user in v.users]
-        if any(user.name in products.NAMES for user in users):
-            return True
-        reached = {user.output for user in users if user.name in support.RECOMPUTABLE}
-    return False
+from analysis.program.graph import Graph, Op, Restatement
+from analysis.rules import products
 
 
 def _scaling(op: Op) -> Replacement:
@@ -45,7 +35,7 @@ def _scaling(op: Op) -> Replacement:
         return None
     if out.size > max(v.size for v in op.inputs) or out.shape != out.aval.shape:
         return None
-    if not (_feeds_product(out) or any(map(follows_product, op.inputs))):
+    if not (feeds_product(out) or any(map(follows_product, op.inputs))):
         return None
     axes = products.axes(op)
 
@@ -70,6 +60,7 @@ _RULES = {
     "gather": rows.label_gather,
     "dot_general": _scaling,
     "slice": _slice,
+    "scatter": scatters.last_wins,
     **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
 }
 
@@ -102,7 +93,7 @@ def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHA
         if found:
             (fn, args), first_new = found, len(graph.ops)
             (result,) = graph.trace(op, fn, *args)
-            if op.name in (*AFTER_CHAINS, "gather"):  # The other rules help XLA too.
+            if op.name in (*AFTER_CHAINS, "gather", "scatter"):  # The other rules help XLA too.
                 new = graph.ops[first_new:]
                 graph.tentative.append(Restatement(args, spelling(op, args), new, result))
             graph.replace(op.output, result)

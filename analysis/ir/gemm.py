@@ -16,7 +16,7 @@ from analysis import dtypes
 from analysis.dtypes import DType
 from analysis.ir.guard import Guard
 from analysis.ir.index import Index, coordinate, substitute
-from analysis.ir.nodes import Load, Node
+from analysis.ir.nodes import Load, Node, Statistic
 from analysis.ir.terms import find, fingerprint
 
 
@@ -68,6 +68,28 @@ class Result:
     reduction: str | None = None
     position: Index | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """What the kernel writes of it."""
+        return self.array.nbytes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Update(Result):
+    """A result in the buffer of input `base`. What no write reaches keeps its value.
+
+    The writes bring `elements` values. If they `add` to what is there, several may have one
+    address, and their order is not fixed.
+    """
+
+    base: int
+    elements: int
+    adds: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.array.dtype.itemsize
+
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
@@ -89,7 +111,8 @@ class GemmFusion:
     """A product, or several that share an operand, with its prologues and its epilogue.
 
     Attributes:
-        loops: the stretches of k. Operands have the type that the tensor cores take.
+        loops: the stretches of k. Operands have the type that the tensor cores take. With none,
+            the kernel is an epilogue alone.
         exact: f32 operands are multiplied in full, not as TF32.
     """
 
@@ -110,11 +133,21 @@ class GemmFusion:
 
     @functools.cached_property
     def products(self) -> int:
-        return len(self.loops[0].lhs)
+        return len(self.loops[0].lhs) if self.loops else 0
 
     @functools.cached_property
     def operand_type(self) -> DType:
-        return self.loops[0].lhs[0].dtype
+        return self.loops[0].lhs[0].dtype if self.loops else self.accumulator
+
+    @property
+    def updates(self) -> list[Update]:
+        return [result for result in self.results if isinstance(result, Update)]
+
+    @functools.cached_property
+    def runs(self) -> frozenset[tuple[str, int]]:
+        """The axis and the length of the runs that its statistics are taken over."""
+        found = find(self.results, Statistic)
+        return frozenset((name, node.run) for node in found for name in node.along.names)
 
     @property
     def flops(self) -> int:
@@ -125,6 +158,11 @@ class GemmFusion:
         """The extent of every coordinate but k."""
         groups = self.partition.groups if self.partition else 1
         return {"b": self.b, "r": self.r, "g": groups, "m": self.m, "n": self.n}
+
+    @property
+    def tile_axes(self) -> str:
+        """The coordinates that tell the elements of a product apart."""
+        return "bgmn" if self.partition and self.partition.axis == "k" else "bmn"
 
     @functools.cached_property
     def digest(self) -> str:
@@ -139,7 +177,7 @@ class GemmFusion:
 
     def bytes_read(self, roots: Sequence[object]) -> int:
         """The least traffic that the loads under `roots` cause: each element once."""
-        spans = {**self.extents, "k": max(loop.extent for loop in self.loops)}
+        spans = {**self.extents, "k": max((loop.extent for loop in self.loops), default=0)}
         elements: dict[int, int] = {}
         for load in find(tuple(roots), Load):
             reach = math.prod(spans[name] for name in load.address.names)

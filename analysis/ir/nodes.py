@@ -99,6 +99,18 @@ class Accumulator(Node):
         return frozenset({"accumulator"})
 
 
+class Statistic(Node):
+    """The "add", "max" or "min" of `value` over each `run` consecutive values of `along`.
+
+    It is known at every coordinate of the run, so a tile must hold whole runs.
+    """
+
+    op: str
+    value: Node
+    along: Index
+    run: int
+
+
 class Apply(Node):
     """An elementwise operation."""
 

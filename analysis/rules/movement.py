@@ -66,13 +66,13 @@ def _guarded(read: ElementAt, value: Value, at: Coordinates, guard: Guard, other
     return select(holding(guard), read(value, substitute(at, guard.narrowed())), otherwise)
 
 
-def _start(node: Node, last: int) -> Index:
-    """A start index from data, clamped as XLA clamps it."""
+def clamped(node: Node, first: int, last: int) -> Index:
+    """An index from data, held in a range as XLA holds a start index."""
     if isinstance(node, Constant):
-        return Index.of(min(max(node.value, 0), last))
+        return Index.of(min(max(node.value, first), last))
     if node.dtype == U32:
         node = node.apply("min", min(last, limits(I32)[1]))
-    return Index.of(Read(convert(node, I32), 0, last))
+    return Index.of(Read(convert(node, I32), first, last))
 
 
 def _pull_reshape(op: Op, at: Coordinates, read: ElementAt) -> Node:
@@ -98,7 +98,7 @@ def _pull_slice(op: Op, at: Coordinates, read: ElementAt) -> Node:
 def _pull_dynamic_slice(op: Op, at: Coordinates, read: ElementAt) -> Node:
     x, *starts = op.inputs
     slack = [whole - part for whole, part in zip(x.shape, op.output.shape, strict=True)]
-    offsets = [_start(read(s, ()), n) if n else ZERO for s, n in zip(starts, slack, strict=True)]
+    offsets = [clamped(read(s, ()), 0, n) for s, n in zip(starts, slack, strict=True)]
     return read(x, tuple(c + offset for c, offset in zip(at, offsets, strict=True)))
 
 
@@ -156,7 +156,7 @@ def _pull_gather(op: Op, at: Coordinates, read: ElementAt) -> Node:
     for i, d in enumerate(dims.start_index_map):
         start = read(indices, (*entry, Index.of(i)))
         last = x.shape[d] - op.params["slice_sizes"][d]
-        inside[d] += _start(start, last)
+        inside[d] += clamped(start, 0, last)
         wide = convert(start, I32)
         checks.append(wide.compare("ge", 0) & wide.compare("le", last))
     result = read(x, tuple(inside))

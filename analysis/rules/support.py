@@ -12,7 +12,7 @@ from analysis import compat, dtypes
 from analysis.compat import mesh_axes
 from analysis.program.graph import PARTITIONED, Op, Value
 from analysis.reasons import Refusal
-from analysis.rules import elementwise, movement, products, reductions
+from analysis.rules import elementwise, movement, products, reductions, updates
 
 # Operations that cost nothing to repeat in a consumer.
 RECOMPUTABLE = elementwise.NAMES | frozenset(movement.PULL)
@@ -40,7 +40,10 @@ def obstacle(op: Op) -> Refusal | None:
 
 
 def _find_obstacle(op: Op) -> Refusal | None:
-    if op.name not in KNOWN:
+    if op.name in updates.NAMES:
+        if refusal := updates.obstacle(op):
+            return refusal
+    elif op.name not in KNOWN:
         if op.name in ("gemm_fusion", "chain_fusion"):
             return Refusal("it is another kernel")
         if op.name == PARTITIONED:

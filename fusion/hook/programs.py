@@ -110,7 +110,7 @@ def without_kernels(request: Request) -> Request:
     """The same request, under which a region is a plain call."""
 
     def rule(
-        ctx: mlir.LoweringRuleContext, *args: ir.Value, call_jaxpr: core.Jaxpr, options: Options
+        ctx: mlir.LoweringRuleContext, *args: ir.Value, call_jaxpr: core.Jaxpr, **_: object
     ) -> Sequence[ir.Value]:
         return mlir.lower_fun(runs.as_function(call_jaxpr))(ctx, *args)
 

@@ -127,6 +127,18 @@ def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
     return times
 
 
+def tail_seconds(short: Growth, long: Growth, device: Device) -> float:
+    """The time of XLA's kernel for what `long` absorbs and `short` does not."""
+
+    def apart(growth: Growth, other: Growth) -> int:
+        results = zip(growth.outputs, growth.fusion.results, strict=True)
+        return sum(result.nbytes for value, result in results if value not in other.outputs)
+
+    reads = [growth.fusion.bytes_read(growth.fusion.results) for growth in (long, short)]
+    moved = apart(short, long) + apart(long, short) + max(reads[0] - reads[1], 0)
+    return timing.xla_pass(moved, device)
+
+
 def left_seconds(passes: Mapping[str, float], absorbed: Set[str], split_k: int = 1) -> float:
     """The time of those `pass_seconds` that a kernel leaves to XLA."""
     left = passes.keys() - absorbed

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from analysis import dtypes
 from analysis.grow.driver import Grow
-from analysis.grow.growth import PARTS, Growth
+from analysis.grow.growth import PARTS, TAIL, Growth
 from analysis.ir.gemm import GemmFusion
 from analysis.program.graph import Op
 from analysis.reasons import Refusal
@@ -77,14 +77,15 @@ def floor(growth: Growth, device: Device) -> float:
     return timing.LAUNCH + max(compute, timing.least_bytes(fusion) / device.bandwidth)
 
 
-def forced(growth: Growth, usable: Sequence[str], device: Device) -> list[Candidate]:
-    """All of the fusion, on the first back end that can take it."""
-    for backend in usable:
+def forced(grow: Grow, usable: Sequence[str], device: Device) -> list[Candidate]:
+    """All of the fusion on the first back end that takes it, less a tail that fits no tile."""
+    growths = {growth.parts: growth for growth in (grow.whole, grow(PARTS))}
+    for backend, growth in itertools.product(usable, growths.values()):
         found = backends.estimates(backend, growth.fusion, device)
         # Padded copies are left to "auto": here a kernel reads the program's own arrays.
         kept = [(c, t) for c, t in found if t < math.inf and not getattr(c, "repack", False)]
         if kept:
-            digest = growth.fusion.digest
+            digest = grow(PARTS).fusion.digest
             return _refine([Candidate(growth, *estimate, digest) for estimate in kept], device)
     return []
 
@@ -108,7 +109,9 @@ def automatic(
     candidates = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
-            absorbed = PARTS - set(left)
+            absorbed = grow.whole.parts - set(left)
+            if TAIL in absorbed and "epilogue" not in absorbed:
+                continue
             growth = grow(absorbed)
             around = costs.beside(growth)
             if around + baseline.left_seconds(passes, absorbed) + floor(growth, device) > limit:

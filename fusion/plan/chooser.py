@@ -7,14 +7,15 @@ import contextvars
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import jax
 
 from analysis.dtypes import BF16, F16
+from analysis.grow import reuse
 from analysis.grow.driver import Grow
-from analysis.grow.growth import PARTS, Growth
-from analysis.program.graph import Graph
+from analysis.grow.growth import PARTS, TAIL, Growth
+from analysis.program.graph import Graph, Value
 from analysis.reasons import Refusal
 from fusion.options import Options
 from fusion.plan import baseline, candidates, consensus, tuning_cache
@@ -110,10 +111,15 @@ def _limit(growth: Growth, xla: float, device: Device) -> float:
     return xla * _OTHER_TYPES_MARGIN - timing.LAUNCH
 
 
-def _sparing_memory(ranked: list[Candidate], whole: Growth, xla: float) -> list[Candidate]:
+def _sparing_memory(ranked: list[Candidate], grow: Grow, xla: float) -> list[Candidate]:
     """The kernels that store no huge array, if the best of them is expected to beat XLA."""
+    whole = grow(PARTS)
     arrays = dict(zip(("lhs", "rhs", "epilogue"), (*whole.operands, whole.product), strict=True))
     huge = {part for part in baseline.passes(whole) if arrays[part].nbytes >= _HUGE}
+    spared = (grow.site.values[i] for i in whole.outputs if i not in grow.whole.outputs)
+    has_tail = any(TAIL in c.growth.parts for c in ranked if c.config)
+    if has_tail and any(value.nbytes >= _HUGE for value in spared):
+        huge.add(TAIL)
     sparing = [c for c in ranked if c.config and huge <= c.growth.parts]
     return sparing if huge and sparing and sparing[0].seconds < xla else []
 
@@ -135,7 +141,7 @@ class Chooser:
         usable, note = _usable(whole, self._options, self._device)
         pick = _PICK.get() or self._tuned(whole.fusion.digest)
         if grow.signature not in self._rankings:
-            costs = Costs(grow, self._device, [graph.inputs[i] for i in self._referee.donated])
+            costs = Costs(grow, self._device, self._takers(graph))
             ranking = self._rank(grow, usable, costs, offer_all=pick is not None)
             self._rankings[grow.signature] = ranking, costs.xla
         ranked, xla = self._rankings[grow.signature]
@@ -158,6 +164,9 @@ class Chooser:
             chosen.config, self._device, self._options, *times, note, measured, verdict.unmeasured
         )
 
+    def _takers(self, graph: Graph) -> dict[Value, Value]:
+        return reuse.takers(graph, [graph.inputs[i] for i in self._referee.donated])
+
     def _tuned(self, key: str) -> Pick | None:
         """What `autotune` stored for a product."""
         entry = tuning_cache.lookup(key, self._device, self._options.interpret)
@@ -173,9 +182,9 @@ class Chooser:
         """The candidates, led by the one to take if nothing is measured."""
         whole, device = grow(PARTS), self._device
         if self._options.backend != "auto":
-            return candidates.forced(whole, usable, device)
-        xla = costs.xla
-        limit = _limit(whole, xla, device)
+            return candidates.forced(grow, usable, device)
+        xla, tail = costs.xla, costs.passes.get(TAIL, 0)
+        limit = _limit(whole, xla - tail, device) + tail  # A kernel may leave that just as it is.
         if offer_all:
             bounds = math.inf, math.inf
         else:
@@ -183,49 +192,53 @@ class Chooser:
         ranked = candidates.automatic(grow, usable, device, costs, *bounds)
         place = sum(1 for _ in itertools.takewhile(lambda c: c.seconds < limit, ranked))
         ranked.insert(place, Candidate(whole, None, xla, whole.fusion.digest))
-        sparing = _sparing_memory(ranked, whole, xla) if device.measured else []
+        sparing = _sparing_memory(ranked, grow, xla) if device.measured else []
         return sorted(ranked, key=lambda c: not sparing or c is not sparing[0])
 
     def _judge(self, graph: Graph, grow: Grow, ranked: list[Candidate]) -> Verdict:
         if self._referee.is_idle:
             return self._referee.idle
-        whole, site = grow(PARTS), grow.site
+        whole, site = grow.whole, grow.site
         xla = next(c for c in ranked if c.config is None)
-        kernels = _sparing_memory(ranked, whole, xla.seconds) or [c for c in ranked if c.config]
+        kernels = _sparing_memory(ranked, grow, xla.seconds) or [c for c in ranked if c.config]
         # With nothing to absorb, a kernel seldom beats cuBLAS by surprise.
-        has_chance = (
-            kernels and baseline.passes(whole) and kernels[0].seconds < _DOUBT * xla.seconds
-        )
+        absorbs = TAIL in whole.parts or baseline.passes(whole)
+        has_chance = kernels and absorbs and kernels[0].seconds < _DOUBT * xla.seconds
         if ranked[0] is xla and not has_chance:
             return Verdict(unmeasured="no kernel is expected to come close")
         return self._referee.judge(
             graph,
             [site.ops[i] for i in whole.absorbed],
-            self._alternatives(grow, kernels),
+            self._alternatives(grow, kernels, self._takers(graph)),
             key=xla.key,
             what=xla.product,
             seconds=kernels[0].seconds,
             xla_seconds=xla.seconds,
         )
 
-    def _alternatives(self, grow: Grow, kernels: list[Candidate]) -> Iterator[Alternative]:
+    def _alternatives(
+        self, grow: Grow, kernels: list[Candidate], takers: Mapping[Value, Value]
+    ) -> Iterator[Alternative]:
         for candidate in candidates.shortlist(kernels):
             if candidate.seconds > _DOUBT**2 * kernels[0].seconds:
                 continue
             exact = candidates.verified(candidate, self._device)
             if exact and exact.seconds < math.inf:
-                yield self._alternative(grow, candidate)
+                yield self._alternative(grow, candidate, takers)
 
-    def _alternative(self, grow: Grow, candidate: Candidate) -> Alternative:
+    def _alternative(
+        self, grow: Grow, candidate: Candidate, takers: Mapping[Value, Value]
+    ) -> Alternative:
         growth, config, site = candidate.growth, candidate.config, grow.site
         name = candidates.kernel_name(growth.fusion, (site.ops[i] for i in growth.absorbed))
+        inputs, outputs = ([site.values[i] for i in x] for x in (growth.inputs, growth.outputs))
+        gemm = reuse.in_place(growth.fusion, reuse.reuses(growth.fusion, inputs, outputs, takers))
 
         def call(*arrays: jax.Array) -> Sequence[jax.Array]:
             assert config is not None
             interpret = self._options.interpret
-            return backends.build(growth.fusion, config, self._device, name, interpret)(*arrays)
+            return backends.build(gemm, config, self._device, name, interpret)(*arrays)
 
-        inputs, outputs = ([site.values[i] for i in x] for x in (growth.inputs, growth.outputs))
         return Alternative(candidate.label, inputs, outputs, on_whole_buffers(call, inputs))
 
     def _first_possible(

@@ -6,11 +6,11 @@ its products, fuses an epilogue with whatever follows it, and updates donated bu
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
+from analysis.grow import reuse
 from analysis.grow.driver import Grow
-from analysis.grow.growth import PARTS, Growth
+from analysis.grow.growth import PARTS, TAIL, Growth
 from analysis.grow.site import is_fusible_by_xla
 from analysis.program.graph import Op, Value
 from analysis.rules import products
@@ -30,8 +30,8 @@ class Costs:
         passes: for each part, the seconds that XLA needs for it if a kernel leaves it out.
     """
 
-    def __init__(self, grow: Grow, device: Device, donated: Collection[Value] = ()) -> None:
-        self._site, self._device, self._donated = grow.site, device, donated
+    def __init__(self, grow: Grow, device: Device, takers: Mapping[Value, Value]) -> None:
+        self._site, self._device, self._takers = grow.site, device, takers
         self._whole = whole = grow(PARTS)
         self._absorbed = {self._site.ops[i] for i in whole.absorbed}
         self.passes = baseline.pass_seconds(whole, device)
@@ -42,6 +42,9 @@ class Costs:
             self.passes["epilogue"] -= timing.xla_pass(2 * written, device)
         paid = {part: time for part, time in self.passes.items() if not self._is_layout(part)}
         self.xla = max(bare + baseline.paid_seconds(whole, paid), timing.LAUNCH)
+        if TAIL in grow.whole.parts:
+            self.passes[TAIL] = baseline.tail_seconds(whole, grow.whole, device)
+            self.xla += self.passes[TAIL]
 
     def _values(self, numbers: Iterable[int]) -> list[Value]:
         return [self._site.values[i] for i in numbers]
@@ -84,15 +87,9 @@ class Costs:
         return (v.nbytes for v in results if any(user.name == "transpose" for user in v.users))
 
     def _overwritten(self, growth: Growth) -> Iterable[int]:
-        """A kernel cannot read a donated array while it writes the result that takes its buffer."""
-        read = collections.Counter(
-            (value.shape, value.dtype, value.nbytes)
-            for value in self._values(growth.inputs)
-            if value in self._donated
-        )
-        written = collections.Counter(
-            (value.shape, value.dtype, value.nbytes)
-            for value in self._values(growth.outputs)
-            if value.returned
-        )
-        return (size for _, _, size in (read & written).elements())
+        """The donated arrays that a kernel still reads while it writes what takes their buffers."""
+        fusion, inputs, outputs = growth.fusion, *map(self._values, (growth.inputs, growth.outputs))
+        pairs = reuse.reuses(fusion, inputs, outputs, self._takers)
+        bases = {update.base for update in reuse.in_place(fusion, pairs).updates}
+        read = (value for number, value in enumerate(inputs) if number not in bases)
+        return (value.nbytes for value in read if self._takers.get(value) in outputs)

@@ -132,7 +132,8 @@ def make_plan(
         layouts.sink_transpositions(graph)
         choose = functools.partial(chooser.choose, graph)
         guarded = failures.refusing("planning a product", options, choose)
-        fused, declined = fuse_products(graph, guarded, decided)
+        given = [graph.inputs[i] for i in donated]
+        fused, declined = fuse_products(graph, guarded, decided, given)
         fused = [_with_reasons(x, unchained) for x in fused]
         plan = Plan(graph, fused, declined, taken + looped, chains, bool(looped))
         if taken and not (fused or chains or looped):  # The idioms only serve kernels.

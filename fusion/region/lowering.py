@@ -12,6 +12,7 @@ from jax.interpreters import ad, mlir
 
 from analysis import compat
 from analysis.chains.driver import Chained, chain_p
+from analysis.grow import reuse
 from analysis.grow.driver import Decision, gemm_fusion_p
 from analysis.program.graph import Op, Value, evaluate
 from analysis.reasons import Refusal
@@ -71,14 +72,16 @@ def _on_each_shard(
 
 
 def _lower_kernel(
-    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, decision: Decision[Choice]
+    ctx: mlir.LoweringRuleContext,
+    *args: mlir.ir.Value,
+    decision: Decision[Choice],
+    reuses: reuse.Reuses,
 ) -> Sequence[mlir.ir.Value]:
     choice, name = decision.choice, kernel_name(decision)
 
     def launch_kernel(*inputs: jax.Array) -> Sequence[jax.Array]:
-        kernel = backends.build(
-            decision.growth.fusion, choice.config, choice.device, name, choice.options.interpret
-        )
+        gemm = reuse.in_place(decision.growth.fusion, reuses)
+        kernel = backends.build(gemm, choice.config, choice.device, name, choice.options.interpret)
         named = jax.named_call(on_whole_buffers(kernel, decision.inputs), name=name)
         return _on_each_shard(named, decision.inputs, decision.outputs, decision.summed_axes)(
             *inputs
@@ -107,13 +110,13 @@ def _lower_chain(
 
 chain_p.def_abstract_eval(lambda *_, chained: [value.aval for value in chained.link.outputs])
 mlir.register_lowering(chain_p, _lower_chain)
-gemm_fusion_p.def_abstract_eval(lambda *_, decision: [value.aval for value in decision.outputs])
+gemm_fusion_p.def_abstract_eval(lambda *_, decision, reuses: [v.aval for v in decision.outputs])
 mlir.register_lowering(gemm_fusion_p, _lower_kernel)
 
 
 def _entered(op: Op, options: Options) -> Op:
     """A loop, a branch or the like, with each body in a region, lowered in its own context."""
-    params = primitive.enter(op.primitive, op.params, options)
+    params = primitive.enter(op.primitive, op.params, options, is_final=True)
     return op if params is op.params else dataclasses.replace(op, params=params)
 
 
@@ -151,12 +154,14 @@ def _lower_region(
     *args: mlir.ir.Value,
     call_jaxpr: core.Jaxpr,
     options: Options,
+    carried: tuple[int, ...] = (),
 ) -> Sequence[mlir.ir.Value]:
     target = _target(ctx, call_jaxpr, options, is_cuda)
     # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole
     # module, equal layers share a kernel even if each is in a loop or a checkpoint of its own.
     decisions = ctx.module_context.cached_primitive_lowerings.setdefault((options, target), {})
-    donated = fusion_compat.donated_positions(ctx, args)
+    types = [str(getattr(arg, "type", None)) for arg in args]
+    donated = carried or reuse.donated_positions(types, fusion_compat.donations(ctx))
     plan = make_plan(call_jaxpr, options, target, decisions, donated)
     record.note(plan)
     if options.strict and plan.declined:

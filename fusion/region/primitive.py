@@ -7,6 +7,7 @@ comes last, a backward pass is fused by the same rules, and no kernel needs a de
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 from jax.extend import core
@@ -47,24 +48,39 @@ def register_linearization(rule: Callable[..., object]) -> None:
     compat.replace_linearization(region_p, guarded)
 
 
-def enter(primitive: core.Primitive, params: Params, options: Options) -> Params:
+def carried_positions(name: str, params: Params, body: core.Jaxpr) -> tuple[int, ...]:
+    """The arguments of a loop's body that are its carry, whose buffers its first results take."""
+    positions = range(len(body.invars))
+    if name == "while" and body is params["body_jaxpr"]:
+        return tuple(positions[cast(int, params["body_nconsts"]) :])
+    return tuple(compat.scan_operands(params, positions)[1]) if name == "scan" else ()
+
+
+def enter(
+    primitive: core.Primitive, params: Params, options: Options, *, is_final: bool = False
+) -> Params:
     """The parameters of a loop, a branch or the like, with each body that multiplies in a region.
 
-    If there is no such body, it returns `params` itself.
+    If there is no such body, it returns `params` itself. A region is told of a loop's carry only if
+    it `is_final`, since JAX's transformations add, drop and reorder arguments.
     """
     if primitive is region_p:  # It has options of its own.
         return params
-    inner = {
-        body: around(body, options) for body in filter(has_products, bodies(primitive, params))
-    }
+    inner = {}
+    for body in filter(has_products, bodies(primitive, params)):
+        carried = carried_positions(primitive.name, params, body) if is_final else ()
+        inner[body] = around(body, options, carried)
     return with_bodies(params, inner) if inner else params
 
 
-def around(body: core.Jaxpr, options: Options) -> core.Jaxpr:
-    """A jaxpr of the same type as `body`, whose one equation is a region that holds it."""
+def around(body: core.Jaxpr, options: Options, carried: tuple[int, ...] = ()) -> core.Jaxpr:
+    """A jaxpr of the same type as `body`, whose one equation is a region that holds it.
+
+    `carried` are the positions of a loop's carry among its arguments.
+    """
     inputs = [core.Var(var.aval) for var in body.invars]
     outputs = [core.Var(var.aval) for var in body.outvars]
-    params = {"call_jaxpr": body, "options": options}
+    params = {"call_jaxpr": body, "options": options} | ({"carried": carried} if carried else {})
     _, effects = region_p.abstract_eval(*body.in_avals, **params)
     # The body of a `shard_map` has a mesh of its own, which its equations carry.
     with body.eqns[0].ctx.manager:

@@ -90,12 +90,22 @@ class PlannedFusion(Fusion):
             return "the tiles that its masks hide, which are data"
         return f"{self.skipped:.0%} of its tiles" if self.skipped else ""
 
+    @property
+    def uses_atomics(self) -> bool:
+        """Whether it sums by key, so that the last bits of a float may differ from run to run."""
+        return isinstance(self.gemm, GemmFusion) and any(x.adds for x in self.gemm.updates)
+
+    def spell_updates(self) -> str:
+        updates = self.gemm.updates if isinstance(self.gemm, GemmFusion) else ()
+        return ", ".join(f"{x.array} {'with atomics' if x.adds else 'in place'}" for x in updates)
+
     def to_dict(self) -> Json:
         gemm = self.gemm
         plain = "name product source scope module phase runs backend note skipped unmeasured"
         return {
             **{name: getattr(self, name) for name in plain.split()},
             "products": list(self.products),
+            "uses_atomics": self.uses_atomics,
             "extents": {"b": gemm.b, "m": gemm.m, "n": gemm.n, "k": gemm.k},
             "config": dataclasses.asdict(self.config),
             "absorbed": list(self.absorbed),
@@ -140,6 +150,7 @@ class PlannedFusion(Fusion):
             *(("with", product) for product in self.products[1:]),
             ("back end", f"{self.backend} ({self.config})" + f", as {self.note}" * bool(self.note)),
             ("absorbed", ", ".join(absorbed)),
+            ("updates", self.spell_updates()),
             ("skips", self.spell_skipped()),
             ("saves", spell_bytes(self.bytes_saved)),
             ("time", self.spell_times()),
@@ -217,6 +228,8 @@ class Findings:
             return f"No matrix product to fuse. Planned for {self.gpu}."
         counts = f"{len(self.fusions)} fused, {len(self.declined)} left to XLA"
         counts += f", {len(self.shortcuts)} rewritten" * bool(self.shortcuts)
+        atomic = sum(fusion.uses_atomics for fusion in self.fusions)
+        counts += f", {atomic} with atomics" * bool(atomic)
         return f"{counts}. Planned for {self.gpu}."
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from analysis.grow import reuse
 from analysis.program import tracing
 from analysis.program.graph import PARTITIONED, REGION, Graph, Op
 from analysis.program.tracing import Function, PyTree
@@ -18,6 +19,7 @@ from analysis.program.walk import walk
 from fusion import targets
 from fusion.options import Options
 from fusion.plan.planner import Plan, make_plan, within
+from fusion.region.primitive import carried_positions
 from fusion.report import diagram, markup, sharded, text
 from fusion.report.entries import Findings, Totals
 from fusion.report.ledger import Ledger
@@ -82,14 +84,16 @@ def report_of(plans: Sequence[Plan]) -> Report:
     return _report(ledger, gpu is None, None)
 
 
-def _donated_types(top: core.Jaxpr) -> set[str]:
-    """What a jitted function donates. Lowering too knows these arguments only by their types."""
-    return {
-        str(var.aval)
+def _donated(top: core.Jaxpr, jaxpr: core.Jaxpr, around: Sequence[Op]) -> Sequence[int]:
+    """A loop's carry, or what a jitted function donates. Lowering too knows that only by types."""
+    if around and (carried := carried_positions(around[-1].name, around[-1].params, jaxpr)):
+        return carried
+    donations = [
+        (str(var.aval), is_donated)
         for eqn in top.eqns
         for var, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
-        if is_donated
-    }
+    ]
+    return reuse.donated_positions(list(map(str, jaxpr.in_avals)), donations)
 
 
 def explain(
@@ -111,7 +115,6 @@ def explain(
     gpu = targets.present() if device is None else targets.named(device)
     asked = Options(backend, measure=measure)
     top, spread = sharded.program_to_plan(*tracing.trace_with_arrays(fn, args, kwargs), asked)
-    given_up = _donated_types(top)
     ledger = Ledger(gpu or H100)
     decisions: dict[Options, dict[Hashable, Any]] = {}
 
@@ -125,7 +128,7 @@ def explain(
             elif op.name == "shard_map":
                 partitioned = _is_partitioned(op, op.params["jaxpr"])
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
-        donated = [i for i, aval in enumerate(jaxpr.in_avals) if str(aval) in given_up]
+        donated = _donated(top, jaxpr, around)
         plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}), donated)
         ledger.add(plan, around, () if around else plan.graph.inputs)
         return plan.graph

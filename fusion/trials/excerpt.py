@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import jax
 import numpy as np
 
+from analysis.grow import reuse
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.site import is_fusible_by_xla
 from analysis.program.graph import Graph, Op, Value
@@ -184,14 +185,9 @@ class Excerpt:
             for op in self.ops
             if op.name in IN_PLACE and op.inputs[0] in self.inputs
         }
-        # JAX gives each donated buffer to the first free result of its type.
-        free = list(dict.fromkeys(graph.outputs))
-        for given in (value for value in graph.inputs if value in donated):
-            taker = next((value for value in free if str(value) == str(given)), None)
-            if taker is not None:
-                free.remove(taker)
-                if given in self.inputs and taker in self._makers and taker not in pairs.values():
-                    pairs.setdefault(given, taker)
+        for given, taker in reuse.takers(graph, donated).items():
+            if given in self.inputs and taker in self._makers and taker not in pairs.values():
+                pairs.setdefault(given, taker)
         return {value: pairs[value] for value in self.inputs if value in pairs}
 
     def _describe(self, op: Op) -> tuple[str, list[str], bool, bool]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
 
 from analysis import dtypes
 from analysis.ir import pointers
-from analysis.ir.gemm import Array, GemmFusion
+from analysis.ir.gemm import Array, GemmFusion, Result
 from analysis.ir.index import Index
-from analysis.ir.nodes import Load
+from analysis.ir.nodes import Accumulator, Load
 from analysis.ir.terms import find
-from pallas_kernels.config import Config
+from pallas_kernels.config import Config, TritonConfig
 from pallas_kernels.device import Device
-from pallas_kernels.tiling.outputs import linear_part
-from pallas_kernels.tiling.schedule import ceil_div
+from pallas_kernels.tiling import split_k
+from pallas_kernels.tiling.gemm_program import k_loops, nest
+from pallas_kernels.tiling.program import Assign, Contract, executions
+from pallas_kernels.tiling.schedule import Schedule, ceil_div
 
 _FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
 _SECTOR = 32  # Bytes.
@@ -56,19 +59,35 @@ def tiles(fusion: GemmFusion, config: Config, paired: str = "") -> int:
     return count * (partition.groups if partition and partition.axis == "k" else 1)
 
 
-def steps(fusion: GemmFusion, config: Config) -> float:
-    """Steps of the k loops for one tile."""
-    count = sum(ceil_div(loop.extent, config.block_k) for loop in fusion.loops)
-    if fusion.partition and fusion.partition.axis == "k":
-        return count / fusion.partition.groups + 0.5
-    return ceil_div(count, config.split_k) * fusion.r
+@dataclasses.dataclass(frozen=True)
+class Trips:
+    """How often a block takes a step of k for one tile, and how often it finishes a product."""
+
+    steps: float
+    epilogues: float
+
+
+def trips(fusion: GemmFusion, config: Config) -> Trips:
+    # The loops do not depend on the tile's rows and columns, so most configs share them.
+    return _trips(fusion, TritonConfig(128, 128, config.block_k, 1, split_k=config.split_k))
+
+
+@functools.lru_cache(maxsize=256)
+def _trips(fusion: GemmFusion, config: Config) -> Trips:
+    """Interprets the kernel's loops. A product starts where its accumulator is set to zero."""
+    runs = list(executions(nest(fusion, k_loops(Schedule(fusion, config)), {})))
+    first = Accumulator(fusion.accumulator, 0)
+    return Trips(
+        steps=sum(times for x, times in runs if isinstance(x, Contract) and x.target is first),
+        epilogues=sum(times for x, times in runs if isinstance(x, Assign) and x.target is first),
+    )
 
 
 def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
     """Ways to share k: not at all, and so as to fill `slots` blocks once or twice."""
     yield 1
-    count, most = tiles(fusion, config), int(steps(fusion, config)) // 4
-    if count < 2 * slots and most > 1 and not fusion.partition and _is_linear(fusion):
+    count, most = tiles(fusion, config), int(trips(fusion, config).steps) // 4
+    if count < 2 * slots and most > 1 and fusion.r == 1:
         yield from {min(n * slots // count, most, 32) for n in (1, 2, 3, 4)} - {0, 1}
 
 
@@ -79,34 +98,35 @@ def band(fusion: GemmFusion, config: Config) -> int:
     """
     ragged_n = fusion.partition is not None and fusion.partition.axis == "n"
     extent, block = (fusion.m, config.block_m) if ragged_n else (fusion.n, config.block_n)
-    size = extent * fusion.products * steps(fusion, config) * config.block_k
+    size = extent * fusion.products * trips(fusion, config).steps * config.block_k
     narrow = 16 if fusion.partition else 8  # A band that spans components shares no weights.
     return 1 if size <= 6 << 20 or extent <= narrow * block else 2048 // config.block_m
 
 
-@functools.lru_cache(maxsize=64)
-def _is_linear(fusion: GemmFusion) -> bool:
-    return linear_part(fusion) is not None
+def written_bytes(fusion: GemmFusion) -> int:
+    """What the results take to write. A 16-bit sum by key is widened first, and narrowed after."""
+    narrow = (x.array for x in fusion.updates if x.adds and x.array.dtype.itemsize < 4)
+    return sum(result.nbytes for result in fusion.results) + sum(6 * x.nbytes for x in narrow)
 
 
 @functools.lru_cache(maxsize=64)
 def result_bytes(fusion: GemmFusion) -> int:
     """What the epilogue reads and writes."""
-    return fusion.bytes_read(fusion.results) + sum(result.array.nbytes for result in fusion.results)
+    return fusion.bytes_read(fusion.results) + written_bytes(fusion)
 
 
 @functools.lru_cache(maxsize=64)
 def least_bytes(fusion: GemmFusion) -> int:
     """The traffic to memory if nothing is read twice."""
     read = fusion.bytes_read((fusion.loops, fusion.results))
-    return read + sum(result.array.nbytes for result in fusion.results)
+    return read + written_bytes(fusion)
 
 
 @functools.lru_cache(maxsize=64)
 def rewritten_bytes(fusion: GemmFusion) -> float:
     """Extra traffic for results whose rows start inside sectors, which memory must then merge."""
-    arrays = (result.array for result in fusion.results if result.array.shape)
-    rows = ((array.nbytes, array.shape[-1] * array.dtype.itemsize) for array in arrays)
+    shaped = (result for result in fusion.results if result.array.shape)
+    rows = ((x.nbytes, x.array.shape[-1] * x.array.dtype.itemsize) for x in shaped)
     return _MERGING * sum(size for size, row in rows if row % 16 and row > 512)
 
 
@@ -136,14 +156,19 @@ def interleaved_bytes(fusion: GemmFusion) -> float:
         used = _used_bytes(fusion, address, dtypes.bits(array.dtype) / 8)
         return array.nbytes * (_SECTOR / used - 1)
 
+    def written(result: Result) -> Array:
+        return Array((result.nbytes // result.array.dtype.itemsize,), result.array.dtype)
+
     loads = {load.array: load.address for load in find((fusion.loops, fusion.results), Load)}
     read = sum(waste(fusion.inputs[number], address) for number, address in loads.items())
     stored = (result for result in fusion.results if result.writes and not result.reduction)
-    return read + (1 + _MERGING) * sum(waste(r.array, r.writes[0].address) for r in stored)
+    return read + (1 + _MERGING) * sum(waste(written(r), r.writes[0].address) for r in stored)
 
 
 def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
     """The partial sums or reductions that a kernel leaves for XLA to finish."""
+    if split_k.needs_second_kernel(fusion, config.split_k):
+        return split_k.partial_sums(fusion, config.split_k).nbytes
     if config.split_k > 1:
         return 4.0 * config.split_k * fusion.results[0].array.size
     reduced = sum(result.reduction is not None for result in fusion.results)
@@ -154,6 +179,8 @@ def helpers(fusion: GemmFusion, config: Config, device: Device) -> float:
     """The seconds of XLA's kernels around a kernel: for its table, and to finish its results."""
     partial = _partial_bytes(fusion, config)
     launches = 2 * bool(fusion.partition) + any(r.reduction == "exp_sum" for r in fusion.results)
+    # A second kernel of our own cannot merge with what follows, as one of XLA's may.
+    launches += split_k.needs_second_kernel(fusion, config.split_k)
     return launches * LAUNCH + (xla_pass(partial, device) if partial else 0)
 
 

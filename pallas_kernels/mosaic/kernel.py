@@ -10,6 +10,7 @@ from pallas_kernels.device import Device
 from pallas_kernels.mosaic.listing import listing
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.mosaic.machine.launch import Launch
+from pallas_kernels.mosaic.plan.prepare import Prepared
 from pallas_kernels.mosaic.plan.repack import padding, repacked
 from pallas_kernels.mosaic.plan.routes import KernelPlan
 from pallas_kernels.mosaic.roles.consumer import consume
@@ -32,8 +33,11 @@ class MosaicKernel:
         self, fusion: GemmFusion, config: MosaicConfig, device: Device, name: str, interpret: bool
     ) -> None:
         self.name, self.interpret = name, interpret
+        fusion = oriented(fusion, config)
+        self._prepared = prepared = Prepared(fusion) if config.prepare else None
+        fusion, rounded = (prepared.fusion, prepared.arrays) if prepared else (fusion, frozenset())
         fusion, lengths = repacked(fusion) if config.repack else (fusion, {})
-        self.plan = plan = KernelPlan(oriented(fusion, config), config, device, lengths, interpret)
+        self.plan = plan = KernelPlan(fusion, config, device, lengths, rounded, interpret)
         if interpret:
             plan.clusters = min(plan.clusters, SIMULATED_CORES)
 
@@ -66,13 +70,15 @@ class MosaicKernel:
         identity = plan.fusion.flat, plan.config, tuple(plan.lengths.items())
         grid = plan.clusters, plan.blocks, plan.warpgroups
         memory = plan.shared_memory, tuple((array, (row,)) for array, row in plan.views)
-        return Launch(self.name, identity, self.program, plan.outputs.buffers, *grid, *memory)
+        outputs, aliases = plan.outputs.buffers, tuple(plan.outputs.aliases.items())
+        return Launch(self.name, identity, self.program, outputs, *grid, *memory, aliases)
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
-        plan, arguments = self.plan, list(inputs)
+        copies = self._prepared.compute(inputs, self.interpret) if self._prepared else []
+        plan, arguments = self.plan, self.plan.outputs.start([*inputs, *copies])
         if plan.lengths:
             pad = padding([(plan.fusion.inputs[i], n) for i, n in plan.lengths.items()])
-            copies = pad([inputs[i] for i in plan.lengths], self.interpret)
+            copies = pad([arguments[i] for i in plan.lengths], self.interpret)
             for number, copy in zip(plan.lengths, copies, strict=True):
                 arguments[number] = copy
         arguments += plan.schedule.make_table(inputs)

@@ -47,7 +47,7 @@ class Speller:
 
     def store(self, store: Store) -> list[str]:
         place = f"out{store.buffer}[{self(store.address)}{self.where(store.guard)}]"
-        return self.statement(f"{place} = {self(store.value)}")
+        return self.statement(f"{place} {'+=' if store.adds else '='} {self(store.value)}")
 
     def where(self, guard: Guard) -> str:
         return "" if guard is ALWAYS else f" where {self(guard)}"
@@ -185,6 +185,12 @@ def _tile(plan: KernelPlan) -> Iterator[str]:
         yield from _indented(iter(spell.store(store)))
 
 
+def _copied(plan: KernelPlan, number: int) -> str:
+    return " prepared by XLA" * (number in plan.rounded) + " padded first" * (
+        number in plan.lengths
+    )
+
+
 def listing(name: str, plan: KernelPlan) -> str:
     """The roles, the ring, how each tile is loaded and multiplied, the pointers, and the stores."""
     config, schedule = plan.config, plan.schedule
@@ -192,11 +198,9 @@ def listing(name: str, plan: KernelPlan) -> str:
     pairs = f" in pairs along {config.cluster}" * (plan.blocks > 1)
     lines = [
         f"kernel {name} ({config})",
-        *(
-            f"  in{i}: {array}{' padded first' * (i in plan.lengths)}"
-            for i, array in enumerate(plan.program.inputs)
-        ),
+        *(f"  in{i}: {array}{_copied(plan, i)}" for i, array in enumerate(plan.program.inputs)),
         *(f"  out{i}: {array}" for i, array in enumerate(plan.outputs.buffers)),
+        *(f"  out{output} has the buffer of in{i}" for output, i in plan.outputs.aliases.items()),
         f"  grid: {plan.clusters * plan.blocks} persistent blocks{pairs}",
         f"  roles: a producer warpgroup, and two consumers that {sharing}",
         f"  ring: {plan.stages} stages of {plan.stage} B; shared memory: {plan.shared_memory} B",

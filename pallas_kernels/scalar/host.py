@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -32,10 +32,12 @@ MATH: dict[str, Callable[..., np.ndarray]] = {
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b` as the tensor cores sum it: in f32, or exactly for integers."""
-    if a.dtype == dtypes.I8:  # NumPy multiplies integers slowly, and f64 holds these sums.
-        return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int32)
-    return a.astype(np.float32) @ b.astype(np.float32)
+    """`a @ b` as the tensor cores give it: in f32, or exactly for integers.
+
+    They give `b.T @ a.T` the same bits. BLAS in f32 does not, as its order depends on the layouts.
+    """
+    total = a.astype(np.float64) @ b.astype(np.float64)
+    return total.astype(np.int32 if a.dtype == dtypes.I8 else np.float32)
 
 
 class Buffer:
@@ -58,6 +60,8 @@ class Buffer:
         """The elements at `places`, and zero where masked."""
         places, mask = np.broadcast_arrays(places, mask)
         self._check(chosen := places[mask])
+        if self.written is not None and self.written[chosen].any():
+            raise RuntimeError("a kernel read an element that it had already overwritten")
         result = np.zeros(mask.shape, self.flat.dtype)
         result[mask] = self.flat[chosen]
         return result
@@ -69,14 +73,32 @@ class Buffer:
         self._check(chosen := places[mask])
         self.flat[chosen], self.written[chosen] = values[mask], True
 
+    def add(self, places: ArrayLike, values: np.ndarray, mask: ArrayLike) -> None:
+        if self.written is None or values.dtype != self.flat.dtype:
+            raise TypeError(f"a kernel added {values.dtype} to an input, or to {self.flat.dtype}")
+        places, values, mask = np.broadcast_arrays(places, values, mask)
+        self._check(chosen := places[mask])
+        with np.errstate(all="ignore"):
+            np.add.at(self.flat, chosen, values[mask])
 
-def allocate(types: Sequence[jax.ShapeDtypeStruct]) -> list[Buffer]:
-    return [Buffer(np.zeros(out.shape, out.dtype), writable=True) for out in types]
+
+def allocate(
+    arguments: Sequence[ArrayLike],
+    types: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
+) -> tuple[list[Buffer], list[Buffer]]:
+    """A kernel's inputs and outputs. Each output in `aliases` is one buffer with its input."""
+    inputs = [Buffer(np.asarray(argument)) for argument in arguments]
+    outputs = [Buffer(np.zeros(out.shape, out.dtype), writable=True) for out in types]
+    for output, base in aliases.items():
+        copy = np.array(arguments[base], order="C").reshape(types[output].shape)
+        inputs[base] = outputs[output] = Buffer(copy, writable=True)
+    return inputs, outputs
 
 
-def collect(outputs: Sequence[Buffer]) -> list[np.ndarray]:
-    """The arrays of a finished kernel, which must have written every element."""
+def collect(outputs: Sequence[Buffer], aliases: Mapping[int, int]) -> list[np.ndarray]:
+    """The arrays of a finished kernel, which must have written every element of a new one."""
     for number, output in enumerate(outputs):
-        if not np.all(output.written):
+        if number not in aliases and not np.all(output.written):
             raise RuntimeError(f"a kernel left elements of its output {number} unwritten")
     return [output.array for output in outputs]

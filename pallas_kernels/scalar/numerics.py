@@ -19,7 +19,7 @@ import math
 from analysis import dtypes
 from analysis.dtypes import BF16, BOOL, F16, F32, FP8, I32, U8, DType
 from analysis.ir.index import Read
-from analysis.ir.nodes import Apply, Constant, Load, Node, Position, constant, select
+from analysis.ir.nodes import Apply, Constant, Load, Node, Position, Statistic, constant, select
 from analysis.ir.terms import Term, rewrite, walk
 from analysis.rules import elementwise
 from analysis.rules.elementwise import bitcast
@@ -113,10 +113,21 @@ class Numerics:
 
     def _lower(self, node: Node) -> _Register:
         if node not in self._done:
-            self._done[node] = (
-                self._apply(node) if isinstance(node, Apply) else _Register(self._leaf(node))
-            )
+            match node:
+                case Apply():
+                    self._done[node] = self._apply(node)
+                case Statistic():
+                    self._done[node] = self._statistic(node)
+                case _:
+                    self._done[node] = _Register(self._leaf(node))
         return self._done[node]
+
+    def _statistic(self, node: Statistic) -> _Register:
+        terms = self._lower(node.value)
+        reduced = Statistic(terms.node.dtype, node.op, terms.node, node.along, node.run)
+        if node.op == "add":
+            return self._computed(reduced, node.dtype)
+        return _Register(reduced, terms.exact)
 
     def _leaf(self, node: Node) -> Node:
         dtype = formats.register_type(node.dtype)

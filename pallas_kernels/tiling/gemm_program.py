@@ -10,10 +10,11 @@ store epilogue(accumulators), or the sums
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from analysis.ir.gemm import GemmFusion
 from analysis.ir.index import ZERO, Index
-from analysis.ir.nodes import Accumulator, constant
+from analysis.ir.nodes import Accumulator, Node, constant
 from pallas_kernels.tiling.outputs import Outputs
 from pallas_kernels.tiling.program import Assign, Bind, Contract, Loop, Statement, TileProgram
 from pallas_kernels.tiling.schedule import Schedule
@@ -33,19 +34,28 @@ def k_loops(schedule: Schedule) -> list[Loop]:
     return loops
 
 
-def gemm_program(schedule: Schedule, loops: Sequence[Loop], outputs: Outputs) -> TileProgram:
-    fusion, config = schedule.fusion, schedule.config
-    products: list[Statement] = [Assign(x, constant(0, x.dtype)) for x in loops[0].assigned]
+def nest(
+    fusion: GemmFusion, loops: Sequence[Loop], summed: Mapping[Accumulator, Node]
+) -> list[Statement]:
+    """All that comes before the stores. `summed` has the term of each sum over `r`."""
+    sums = (Accumulator(fusion.accumulator, number) for number in range(fusion.products))
+    products: list[Statement] = [Assign(x, constant(0, x.dtype)) for x in sums]
     products += loops
-    if outputs.summed:
-        products += (Assign(total, total + term) for total, term in outputs.summed.items())
-        zeros = [Assign(total, constant(0, total.dtype)) for total in outputs.summed]
-        products = [*zeros, Loop("r", ZERO, Index.of(fusion.r), tuple(products))]
+    if fusion.r == 1:
+        return products
+    products += (Assign(total, total + term) for total, term in summed.items())
+    zeros = [Assign(total, constant(0, total.dtype)) for total in summed]
+    return [*zeros, Loop("r", ZERO, Index.of(fusion.r), tuple(products))]
+
+
+def gemm_program(schedule: Schedule, loops: Sequence[Loop], outputs: Outputs) -> TileProgram:
+    config, products = schedule.config, nest(schedule.fusion, loops, outputs.summed)
     return TileProgram(
-        inputs=(*fusion.inputs, *filter(None, [schedule.table])),
+        inputs=(*outputs.inputs, *filter(None, [schedule.table])),
         outputs=tuple(outputs.buffers),
         lanes={"i": config.block_m, "j": config.block_n, "lane": config.block_k},
         tiles=schedule.tiles,
         busy=schedule.busy,
         body=(*(Bind(*named) for named in schedule.names), *products, *outputs.stores),
+        aliases=outputs.aliases,
     )

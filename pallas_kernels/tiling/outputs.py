@@ -1,23 +1,24 @@
 """What a block stores, and how XLA finishes what no single block can.
 
 A block reduces its own tile and stores the partial result, and XLA reduces those. So does a block
-with part of k. There are no atomics: results repeat bit for bit.
+with part of k. So results repeat bit for bit. Only a sum by key takes atomics, as under XLA.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
-from analysis import dtypes
 from analysis.dtypes import I32, DType
-from analysis.ir.gemm import Array, GemmFusion, Result
+from analysis.ir.gemm import Array, Result, Update
 from analysis.ir.guard import ALWAYS, Guard, where
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
-from analysis.ir.nodes import Accumulator, Apply, Node, Position, holding, select
+from analysis.ir.nodes import Accumulator, Node, Position, Statistic, holding, select
+from analysis.ir.terms import Term, rewrite
 from analysis.reasons import Refusal
 from analysis.rules import reductions
 from pallas_kernels.scalar import formats
@@ -25,32 +26,10 @@ from pallas_kernels.scalar.numerics import Numerics
 from pallas_kernels.tiling.program import Reduce, Store
 from pallas_kernels.tiling.reductions import TABLE, Reduction, identity
 from pallas_kernels.tiling.schedule import LANES, Schedule, ceil_div
-from pallas_kernels.tiling.tiler import Tiler
+from pallas_kernels.tiling.split_k import SPLIT, linear_part
+from pallas_kernels.tiling.tiler import Tiler, holds_runs
 
 _LONG = 8  # Tiles along an axis.
-
-
-def linear_part(fusion: GemmFusion) -> Node | None:
-    """What a block with part of k stores, if sums of that give the fusion's only result."""
-    (result, *others), casts = fusion.results, 0
-    if others or result.reduction or len(result.writes) > 1 or len(fusion.loops) > 1:
-        return None
-    node = result.writes[0].value
-    while isinstance(node, Apply) and node.op in ("stored", "product", "convert"):
-        casts += node.op == "convert"
-        node = node.args[0]
-    factor = node
-    while (
-        isinstance(factor, Apply)
-        and factor.op == "mul"
-        and "accumulator" not in factor.args[1].names
-    ):
-        factor = factor.args[0]
-    same_kind = dtypes.is_float(result.array.dtype) == dtypes.is_float(node.dtype)
-    plain = casts <= 1 and same_kind and dtypes.bits(result.array.dtype) >= 16
-    return (
-        node if plain and isinstance(factor, Accumulator) and node.dtype == factor.dtype else None
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +57,8 @@ class Outputs:
     `size` (None for the whole axis).
 
     Attributes:
-        buffers: the kernel's outputs.
+        inputs, buffers: the types of the kernel's inputs and outputs.
+        aliases: for each output that has the buffer of an input, that input.
         summed: the accumulators that add up over `r`, each with its term.
     """
 
@@ -87,7 +67,9 @@ class Outputs:
     ) -> None:
         self._schedule, self._run, self._tile = schedule, run, Tiler(schedule)
         self._fusion = fusion = schedule.fusion
+        self.inputs = list(fusion.inputs)
         self.buffers: list[Array] = []
+        self.aliases: dict[int, int] = {}
         self.stores: list[Store] = []
         self.summed: dict[Accumulator, Node] = {}
         self._partials: dict[tuple[Node, Index], int] = {}
@@ -95,13 +77,20 @@ class Outputs:
         self._inside = schedule.valid["m"] & schedule.valid["n"]
         results = self._tile(fusion.results)
         self._numerics = Numerics(results, native_fp8)
-        if schedule.config.split_k > 1:
+        if not holds_runs(fusion, schedule.config):
+            raise Refusal(f"a {schedule.config} tile does not hold whole rows of its statistics")
+        if schedule.config.split_k > 1 and SPLIT not in results[0].writes[0].address.names:
             self._finishers = [self._split(results[0])]
         else:
             self._finishers = [
                 self._reduced(result, untiled) if result.reduction else self._plain(result)
                 for result, untiled in zip(results, fusion.results, strict=True)
             ]
+
+    def start(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """The kernel's inputs, from the fusion's."""
+        pairs = zip(inputs, self.inputs, strict=True)
+        return [x if x.dtype == array.dtype else x.astype(array.dtype) for x, array in pairs]
 
     def finish(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """The fusion's results, from the kernel's outputs."""
@@ -111,24 +100,46 @@ class Outputs:
         self.buffers.append(Array(shape, dtype))
         return len(self.buffers) - 1
 
-    def _store(self, buffer: int, address: Index, value: Node, guard: Guard) -> None:
+    def _store(
+        self, buffer: int, address: Index, value: Node, guard: Guard, adds: bool = False
+    ) -> None:
         address, guard = self._numerics.indices((address, guard))
-        self.stores.append(Store(buffer, address, value, guard))
+        self.stores.append(Store(buffer, address, self._over_lanes(value), guard, adds))
+
+    def _over_lanes(self, value: Node) -> Node:
+        """`value` with each statistic as a reduction of the lanes that are inside the product."""
+
+        @functools.cache
+        def rule(term: Term) -> Node | None:
+            if not isinstance(term, Statistic):
+                return None
+            terms, run = rewrite(term.value, rule), term.run
+            if run == self._fusion.n:
+                inside, run = holding(self._schedule.valid["n"]), self._block["n"]
+                terms = select(inside, terms, identity(term.op, term.dtype))
+            return Reduce(term.dtype, term.op, terms, LANES["n"], run, run == self._block["n"])
+
+        return rewrite(value, rule) if self._fusion.runs else value
 
     def _plain(self, result: Result) -> Callable[..., jax.Array]:
-        buffer = self._buffer(result.array.shape, result.array.dtype)
+        array, adds = result.array, isinstance(result, Update) and result.adds
+        # Sums by key are kept in 32 bits until the last term has arrived.
+        dtype = formats.register_type(array.dtype) if adds else array.dtype
+        buffer = self._buffer(array.shape, dtype)
+        if isinstance(result, Update):
+            self.aliases[buffer], self.inputs[result.base] = result.base, self.buffers[buffer]
         for write in result.writes:
-            value = self._numerics.in_memory(write.value)
-            self._store(buffer, write.address, value, write.guard & self._inside)
-        return lambda buffers: buffers[buffer]
+            value = (self._numerics.wide if adds else self._numerics.in_memory)(write.value)
+            self._store(buffer, write.address, value, write.guard & self._inside, adds)
+        return lambda buffers: buffers[buffer].astype(array.dtype)
 
     def _split(self, result: Result) -> Callable[..., jax.Array]:
-        if (linear := linear_part(self._fusion)) is None:
-            raise Refusal("k cannot be split under an epilogue that needs the whole sum")
+        linear = linear_part(self._fusion)
+        assert linear is not None
         splits, array, (write,) = self._schedule.config.split_k, result.array, result.writes
         value = self._numerics.wide(self._tile(linear))
         buffer = self._buffer((splits, *array.shape), value.dtype)
-        address = coordinate("split", splits) * array.size + write.address
+        address = coordinate(SPLIT, splits) * array.size + write.address
         self._store(buffer, address, value, write.guard & self._inside)
         return lambda buffers: buffers[buffer].sum(0, dtype=value.dtype).astype(array.dtype)
 
@@ -137,7 +148,7 @@ class Outputs:
         value = (self._numerics.exact if reduction.rounds else self._numerics.wide)(write.value)
         if self._fusion.r > 1:
             total = Accumulator(value.dtype, self._fusion.products + len(self.summed))
-            self.summed[total], value = value, total
+            self.summed[total], value = self._over_lanes(value), total
         partials = self._lay_out(untiled.writes[0].address)
         lane, run = LANES[partials.axis], partials.run
         is_final = result.reduction == "reduce_sum" and all(s for _, s in partials.factors)
@@ -165,7 +176,7 @@ class Outputs:
     def _lay_out(self, address: Index) -> _Partials:
         """Chooses the longest run to reduce in a block, for a result at `address`."""
         fusion = self._fusion
-        names = "bgmn" if fusion.partition and fusion.partition.axis == "k" else "bmn"
+        names = fusion.tile_axes
         extents = {name: fusion.extents[name] for name in names}
         layout = reductions.layout(address, extents)
         assert layout is not None

@@ -1,14 +1,14 @@
 """The tile program: all that a thread block does for one tile, as a value.
 
 A program is a list of statements on tiles in registers. A tile's rows run along the lane `i`, and
-its columns along one other lane. Triton's emitter, Mosaic's roles and the listing each interpret
-the statements, and none has a loop nest of its own.
+its columns along one other lane. Triton's emitter, Mosaic's roles, the listing and the cost
+model each interpret the statements, and none has a loop nest of its own.
 
     Bind      names an integer that is the same for the whole tile
     Assign    gives a register a new value
     Contract  multiplies two tiles on the tensor cores
     Loop      repeats statements, and carries the registers that they assign
-    Store     writes a tile to memory
+    Store     writes a tile to memory, or adds it to what is there
 """
 
 from __future__ import annotations
@@ -92,6 +92,11 @@ class Loop:
     stretch: KLoop | None = None
 
     @property
+    def typical_count(self) -> float:
+        """What `count` is likely to be, where it depends on the block or on data."""
+        return self.stretch.typical_count if self.stretch else self.count.bounds[1]
+
+    @property
     def assigned(self) -> list[Register]:
         """The registers that the body changes. The loop carries those that have a value already."""
         changes = (s for s in statements(self.body) if isinstance(s, Assign | Contract))
@@ -100,12 +105,16 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """Puts `value`, which has its memory type, in output number `buffer` where `guard` holds."""
+    """Puts `value`, which has its memory type, in output number `buffer` where `guard` holds.
+
+    One that `adds` does so atomically, to what is there.
+    """
 
     buffer: int
     address: Index
     value: Node
     guard: Guard
+    adds: bool = False
 
 
 type Statement = Bind | Assign | Contract | Loop | Store
@@ -118,6 +127,8 @@ class TileProgram:
     Attributes:
         lanes: the extent of each lane.
         retry: if this holds in any row at the end, the tile is done again with `attempt` at 1.
+        aliases: for each output that has the buffer of an input, that input. A block reads what it
+            needs of those before it stores anything.
     """
 
     inputs: tuple[Array, ...]
@@ -127,6 +138,7 @@ class TileProgram:
     busy: Index
     body: tuple[Statement, ...]
     retry: Node | None = None
+    aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -135,6 +147,14 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Loop):
             yield from statements(statement.body)
+
+
+def executions(body: Sequence[Statement], times: float = 1) -> Iterator[tuple[Statement, float]]:
+    """Each statement, with how often a typical block runs it."""
+    for statement in body:
+        yield statement, times
+        if isinstance(statement, Loop):
+            yield from executions(statement.body, times * statement.typical_count)
 
 
 def branches(body: Sequence[Statement]) -> dict[Guard, list[Store]]:

@@ -7,6 +7,7 @@ split-k and grouped products differ only here, and both emitters evaluate the sa
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -18,6 +19,7 @@ from analysis.ir.index import ZERO, Index, Read, coordinate, unflatten
 from analysis.ir.nodes import Load, Position, holding, select
 from analysis.program.extents import offsets_from_extents
 from pallas_kernels.config import Config
+from pallas_kernels.tiling.split_k import SPLIT
 from pallas_kernels.tiling.tile_table import tile_table
 
 LANES = {"m": "i", "n": "j"}
@@ -30,6 +32,17 @@ def ceil_div(a: int, b: int) -> int:
 def choose(guard: Guard, then: Index, otherwise: Index, extent: int) -> Index:
     chosen = select(holding(guard), Position(I32, then), Position(I32, otherwise))
     return Index.of(Read(chosen, 0, extent - 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class KRange:
+    """The k of step 0 and the end of k, and the steps that a block takes: `count` from `first`."""
+
+    start: Index
+    stop: Index
+    first: Index
+    count: Index
+    typical_count: float
 
 
 class Schedule:
@@ -66,7 +79,7 @@ class Schedule:
 
         b, g, split, place = unflatten(coordinate("tile", self.tiles), shape)
         self.at = {"b": self._name("b", b, fusion.b), "g": self._name("g", g, groups)}
-        self._split = self._name("split", split, config.split_k)
+        self._split = self._name(SPLIT, split, config.split_k)
         places = _banded(self._name("place", place, shape[3]), counts[major], counts[minor], band)
         self.valid: dict[str, Guard] = {}
         for axis, number in zip((major, minor), places, strict=True):
@@ -117,19 +130,33 @@ class Schedule:
         start = self._name("start", self._entry(entry + 1, rows), rows + 1)
         return start, self._name("stop", self._entry(entry + 2, rows), rows + 1)
 
-    def k_range(self, extent: int) -> tuple[Index, Index, Index, Index]:
-        """For a loop over `extent`: the k of step 0, the end of k, the first step and the count."""
+    def k_range(self, extent: int) -> KRange:
+        """This block's part of a loop over `extent` values of k."""
         block_k, splits = self.config.block_k, self.config.split_k
+        steps = ceil_div(extent, block_k)
         if self._k_range:
             start, stop = self._k_range
             padded = Read(Position(I32, stop - start + block_k - 1), 0, extent + block_k - 1)
-            return start, stop, ZERO, Index.of(padded) // block_k
-        steps = ceil_div(extent, block_k)
+            # An average component, whose last step is half empty.
+            typical = steps / self.fusion.extents["g"] / splits + 0.5
+            return KRange(start, stop, *self._share(Index.of(padded) // block_k), typical)
         first, last = ((self._split + n) * steps // splits for n in (0, 1))
         count = last - first
         if self._ragged:
             count = choose(where([self._owned - 1]), count, ZERO, steps + 1)
-        return ZERO, Index.of(extent), first, count
+        return KRange(ZERO, Index.of(extent), first, count, ceil_div(steps, splits))
+
+    def _share(self, steps: Index) -> tuple[Index, Index]:
+        """This block's first step and its count, of a number of steps that is data."""
+        splits, most = self.config.split_k, steps.bounds[1]
+        if splits == 1:
+            return ZERO, steps
+        first, last = (
+            Index.of(Read(Position(I32, self._split + n) * Position(I32, steps), 0, splits * most))
+            // splits
+            for n in (0, 1)
+        )
+        return first, Index.of(Read(Position(I32, last - first), 0, most))
 
     def make_table(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The extra input, if there is one. It is computed on the device, so nothing waits."""

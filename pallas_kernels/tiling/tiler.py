@@ -74,11 +74,13 @@ class KLoop(Tiler):
     def __init__(self, schedule: Schedule, loop: Loop) -> None:
         super().__init__(schedule)
         self.loop, self._block_k = loop, schedule.config.block_k
-        self._start, stop, self.first, self.count = schedule.k_range(loop.extent)
+        steps = schedule.k_range(loop.extent)
+        self._start, self.first, self.count = steps.start, steps.first, steps.count
+        self.typical_count = steps.typical_count
         self._lane = coordinate("lane", self._block_k)
         step = coordinate("step", ceil_div(loop.extent, self._block_k))
         self.at["k"] = self._start + step * self._block_k + self._lane
-        self.valid["k"] = where([stop - 1 - self.at["k"]])
+        self.valid["k"] = where([steps.stop - 1 - self.at["k"]])
         self.pointers: dict[Index, Pointer] = {}
 
     def moved(self, untiled: Index, tiled: Index) -> Index:
@@ -109,6 +111,17 @@ class KLoop(Tiler):
 
 def oriented(fusion: GemmFusion, config: Config) -> GemmFusion:
     return fusion.transposed if config.swap else fusion
+
+
+def holds_runs(fusion: GemmFusion, config: Config) -> bool:
+    """Whether each row of a tile holds whole runs of each statistic. Warps share its columns."""
+
+    def holds(run: int) -> bool:
+        if run == fusion.n:
+            return run <= config.block_n
+        return config.block_n % run == 0 and (run % 8 == 0 or run in (2, 4))
+
+    return all(axis == "n" and holds(run) for axis, run in fusion.runs)
 
 
 def running_sums(fusion: GemmFusion) -> int:

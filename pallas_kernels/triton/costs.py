@@ -21,9 +21,10 @@ from pallas_kernels.cost.work import Side, Work, instructions, matrices, vector_
 from pallas_kernels.device import Device
 from pallas_kernels.scalar.numerics import Numerics
 from pallas_kernels.tiling.schedule import ceil_div
-from pallas_kernels.tiling.tiler import oriented, running_sums
+from pallas_kernels.tiling.tiler import holds_runs, oriented, running_sums
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64))
+_WIDE = ((64, 256), (64, 512), (16, 256), (16, 512))  # For a statistic of a long row.
 _THIN = (
     (16, 128),
     (16, 64),
@@ -41,6 +42,7 @@ _THIN = (
 _TRANSPOSING = 11
 _TF32_ROUNDING = 4  # The same, to round any f32 operand.
 _NARROW_LOAD, _ELEMENT_LOAD = 3, 10  # For a load of under 16 bytes, and of under 4.
+_ATOMIC = 20  # For an element that is added to memory by itself.
 _OTHER_REGISTERS = 56  # Those of a thread that hold no accumulator.
 
 
@@ -70,10 +72,10 @@ RATES = Rates()
 
 
 def families(fusion: GemmFusion) -> Iterator[TritonConfig]:
-    """The product as written, and transposed if that puts the only prologue on the left."""
+    """The product as written, and transposed for a prologue on the right or columns' statistics."""
     yield TritonConfig(128, 128, 64, 3)
     plain = [all(isinstance(x, Load) for x in fusion.operands(side)) for side in ("lhs", "rhs")]
-    if plain == [True, False]:
+    if plain == [True, False] or any(axis == "m" for axis, _ in fusion.runs):
         yield TritonConfig(128, 128, 64, 3, swap=True)
 
 
@@ -83,11 +85,13 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
     size = turned.operand_type.itemsize
     accumulators = turned.products + running_sums(turned)
     gathers = bool(find(turned.operands("lhs"), Read))
-    for (m, n), depth in itertools.product((*_TILES, *_THIN), (128, 256)):
+    tiles = (*_TILES, *_THIN, *(_WIDE if turned.runs else ()))
+    for (m, n), depth in itertools.product(tiles, (128, 256)):
         elements = m * n * accumulators * (4 if turned.exact else 1)
+        depth //= max(n // 256, 1)  # Or too few stages would fit.
         k = max(min(depth // size, timing.power_above(turned.k)), 32 if size == 1 else 16)
         wasteful = (m > 16 and m >= 2 * rows) or (n > 16 and n >= 2 * columns)
-        warps = 8 if elements >= 128 * 128 and m >= 128 else 4
+        warps = 8 if elements >= 128 * 128 and max(m, n // 2) >= 128 else 4
         # An address for each gathered row would not fit beside the sums.
         wasteful |= m > 16 * warps and gathers
         if (
@@ -97,6 +101,8 @@ def configs(fusion: GemmFusion, family: TritonConfig, device: Device) -> Iterato
         ):
             continue
         config = dataclasses.replace(family, block_m=m, block_n=n, block_k=k, warps=warps)
+        if not holds_runs(turned, config):
+            continue
         stage = _stage_bytes(turned, config)
         room = device.shared_memory - 4 * m * n // 2 * (
             stage > (m + n * turned.products) * k * size
@@ -166,6 +172,7 @@ def work(fusion: GemmFusion) -> Work:
         sides.append(Side(size, max(cost, 0)))
     writes = [write for result in fusion.results for write in result.writes]
     epilogue = count(tuple(write.value for write in writes)) + 2 * len(writes)
+    epilogue += _ATOMIC * sum(len(update.writes) for update in fusion.updates if update.adds)
     return Work(sides[0], sides[1], epilogue, copies=True)
 
 
@@ -181,7 +188,7 @@ def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device
     fusion = oriented(fusion, config)
     m, n, k = config.block_m, config.block_n, config.block_k
     columns, size = n * fusion.products, fusion.operand_type.itemsize
-    tiles, steps = timing.tiles(fusion, config), timing.steps(fusion, config)
+    tiles, trips = timing.tiles(fusion, config), timing.trips(fusion, config)
     slowdown = RATES.full_f32_slowdown if fusion.exact else 1 if m >= 64 else RATES.mma_slowdown
     tensor = m / 64 * k * size / 32 * max(columns, 32 + columns / 2) / 2 * slowdown
     instructions = k * (m * work.lhs.instructions + n * work.rhs.instructions) / 128
@@ -195,9 +202,11 @@ def seconds(fusion: GemmFusion, config: TritonConfig, work: Work, device: Device
     waiting = (latency + busy * RATES.serial_share) / resident
     step = timing.overlapped(busy + RATES.step_cycles, waiting)
 
-    epilogue = RATES.tile_cycles + m * n * work.epilogue / 128 * fusion.r * RATES.epilogue_cycles
+    finishing = m * n * work.epilogue / 128 * trips.epilogues
+    epilogue = RATES.tile_cycles + finishing * RATES.epilogue_cycles
     epilogue += timing.result_bytes(fusion) / tiles / RATES.store_rate
-    tile = max(step * steps + epilogue / resident**RATES.occupancy_power, tensor * steps)
+    tile = step * trips.steps + epilogue / resident**RATES.occupancy_power
+    tile = max(tile, tensor * trips.steps)
     cycles = ceil_div(tiles, device.cores) * tile
     launch = RATES.launch_us * 1e-6
     return timing.finish(fusion, config, device, cycles, launch, RATES.bandwidth_share)

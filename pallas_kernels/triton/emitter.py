@@ -9,7 +9,7 @@ from analysis.dtypes import F32, FP8
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import coordinate, substitute
 from analysis.ir.nodes import Constant, Load, Node
-from analysis.ir.terms import walk
+from analysis.ir.terms import find, walk
 from analysis.rules.elementwise import bitcast
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
@@ -52,10 +52,12 @@ class Emitter:
     def function(self, name: str) -> str:
         code, program = self._code, self._program
         arrays = {f"in{i}": array for i, array in enumerate(program.inputs)}
-        arrays |= {f"out{i}": array for i, array in enumerate(program.outputs)}
+        arrays |= {f"out{i}": x for i, x in enumerate(program.outputs) if i not in program.aliases}
         for argument, array in arrays.items():
             if (held := formats.memory_type(array.dtype)) != array.dtype:
                 code.line(f"{argument} = {argument}.to(tl.pointer_type({type_name(held)}))")
+        for output, base in program.aliases.items():
+            code.line(f"out{output} = in{base}")
         code.line("tile = tl.program_id(0)")
         for lane, extent in self._lanes.items():
             down, across = (f"tl.arange(0, {extent})[{x}]" for x in (":, None", "None, :"))
@@ -96,10 +98,19 @@ class Emitter:
                     self._hoist_loads(statement)
                     with self._repeating(statement):
                         self._run(statement.body)
+        self._read_before_overwriting([s for s in body if isinstance(s, Store)])
         for guard, stores in branches(body).items():
             with self._when(guard is not ALWAYS and code(guard)):
                 for store in stores:
                     self._store(store)
+
+    def _read_before_overwriting(self, stores: Sequence[Store]) -> None:
+        """Triton may give an element's load and its store to different warps."""
+        bases = self._program.aliases.values()
+        if loads := [load for load in find(stores, Load) if load.array in bases]:
+            for load in loads:
+                self._code(load)
+            self._code.line("tl.debug_barrier()")
 
     def _shape(self, register: Register) -> tuple[int, int]:
         _, *across = register.lanes if isinstance(register, Variable) else "ij"
@@ -178,4 +189,7 @@ class Emitter:
         lanes = lanes_of(store.value) | lanes_of(store.address) | lanes_of(store.guard)
         pointer = code.pointer(f"out{store.buffer}", store.address, lanes)
         mask = "" if store.guard is ALWAYS else f", mask={code(store.guard)}"
-        code.line(f"tl.store({pointer}, {code(store.value)}{mask})")
+        if store.adds:
+            code.line(f'tl.atomic_add({pointer}, {code(store.value)}{mask}, sem="relaxed")')
+        else:
+            code.line(f"tl.store({pointer}, {code(store.value)}{mask})")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,12 @@ def _load(
 
 def _store(pointer: Pointer, value: np.ndarray, mask: np.ndarray | bool = True) -> None:
     pointer.buffer.write(pointer.offsets, value, mask)
+
+
+def _atomic_add(
+    pointer: Pointer, value: np.ndarray, mask: np.ndarray | bool = True, sem: str = ""
+) -> None:
+    pointer.buffer.add(pointer.offsets, value, mask)
 
 
 def _cast(x: np.ndarray, dtype: dtypes.DType, bitcast: bool = False) -> np.ndarray:
@@ -76,6 +82,8 @@ _LANGUAGE = {
     "max": np.max,
     "load": _load,
     "store": _store,
+    "atomic_add": _atomic_add,
+    "debug_barrier": lambda: None,
     "cast": _cast,
     "inline_asm_elementwise": _assembly,
 }
@@ -86,17 +94,18 @@ def run(
     name: str,
     grid: int,
     out_types: Sequence[jax.ShapeDtypeStruct],
-    *inputs: np.ndarray,
+    aliases: Mapping[int, int],
+    *arguments: np.ndarray,
 ) -> list[np.ndarray]:
     """The outputs of `grid` blocks of the function `name` in `source`."""
     language = types.SimpleNamespace(**_LANGUAGE)
     scope: dict[str, Any] = {"tl": language, "libdevice": types.SimpleNamespace(**host.MATH)}
     scope |= {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
     exec(source, scope)
-    outputs = host.allocate(out_types)
-    buffers = [*(host.Buffer(np.asarray(array)) for array in inputs), *outputs]
+    inputs, outputs = host.allocate(arguments, out_types, aliases)
+    buffers = [*inputs, *(x for number, x in enumerate(outputs) if number not in aliases)]
     with np.errstate(all="ignore"):
         for block in range(grid):
             language.program_id = lambda axis, block=block: np.int32(block)
             scope[name](*map(Pointer, buffers))
-    return host.collect(outputs)
+    return host.collect(outputs, aliases)

@@ -42,12 +42,13 @@ class TritonKernel:
         buffers = launch(
             self.source,
             self.name,
-            [*inputs, *self.schedule.make_table(inputs)],
+            [*self.outputs.start(inputs), *self.schedule.make_table(inputs)],
             [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in self.outputs.buffers],
             grid=self.schedule.tiles,
             num_warps=self.config.warps,
             num_stages=self.config.stages,
             capability=self.device.capability,
             interpret=self.interpret,
+            aliases=self.outputs.aliases,
         )
         return self.outputs.finish(buffers)

@@ -6,12 +6,13 @@ import functools
 import hashlib
 import importlib.util
 import linecache
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import jax
 
 from analysis.dtypes import FP8, U8, DType
-from pallas_kernels.buffers import aligned_outputs
+from pallas_kernels.buffers import aligned_outputs, overwriting
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.callback import call_on_host
 from pallas_kernels.triton import compat, interpreter
@@ -67,16 +68,21 @@ def launch(
     num_stages: int,
     capability: int,
     interpret: bool,
+    aliases: Mapping[int, int] = MappingProxyType({}),
 ) -> list[jax.Array]:
-    """Runs `grid` blocks of the function `name` in `source`, on `args` and then its outputs."""
+    """Runs `grid` blocks of the function `name` in `source`, on `args` and then its outputs.
+
+    An output in `aliases` is not passed: it is that argument, as the kernel leaves it.
+    """
     if interpret:
-        run = functools.partial(interpreter.run, source, name, grid, tuple(out_types))
+        run = functools.partial(interpreter.run, source, name, grid, tuple(out_types), aliases)
         return call_on_host(run, out_types, args)
     inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in map(formats.packed, args)]
-    outputs = compat.jax_triton().triton_call(
-        *inputs,
+    passed = [out.update(dtype=_passed_as(out.dtype, capability)) for out in out_types]
+    call = functools.partial(
+        compat.jax_triton().triton_call,
         kernel=_jitted(source, name),
-        out_type=[out.update(dtype=_passed_as(out.dtype, capability)) for out in out_types],
+        out_type=[out for number, out in enumerate(passed) if number not in aliases],
         grid=grid,
         name=name,
         num_warps=num_warps,
@@ -89,5 +95,6 @@ def launch(
             **compat.options(capability),
         },
     )
+    outputs = overwriting(call, inputs, passed, aliases)
     pairs = zip(aligned_outputs(outputs), out_types, strict=True)
     return [_viewed(x, out.dtype) for x, out in pairs]

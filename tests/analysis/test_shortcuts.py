@@ -25,7 +25,7 @@ from tests.support.laws import assert_equal, drawn, lawful
 BF16, F32 = jnp.bfloat16, jnp.float32
 SELECTED, LOOKUP, GROUPED = "only these elements", "makes it a gather", "one grouped product"
 OUTER, ONE_PRODUCT, FUSED = "sums nothing", "is one matrix product", "need not be stored"
-RANKED = "the best groups computed again"
+RANKED, FEW_TERMS = "the best groups computed again", "its few terms are added"
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def at_any_size():
     with (
         mock.patch.object(selections, "LEAST_GAIN", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
-        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
+        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
         mock.patch.multiple(ranking, LEAST_GAIN=0, GROUP_SIZES=(2,), LONGEST_SORT=8),
     ):
         yield
@@ -275,6 +275,29 @@ KINDS = [
             "", lambda w, x: jnp.einsum("bkn,bk->bn", w, x), "f32[2,3,4] f32[2,3]~"
         ),
     },
+    {
+        "distances": Law(
+            FEW_TERMS,
+            lambda x, y, v: ((x[:, None] - y) ** 2).sum(-1) @ v,
+            "f32[4,3]! f32[5,3]! f32[5,2]!",
+        ),
+        "taxicab_by_vmap": Law(
+            FEW_TERMS,
+            lambda x, y, v: jax.vmap(lambda a: jnp.abs(a - y).sum(1))(x) @ v,
+            "bf16[4,2]! bf16[5,2]! bf16[5]!",
+        ),
+        "terms_first": Law(
+            FEW_TERMS,
+            lambda x, y, v: v @ jnp.minimum(x[:, :, None], y[:, None]).sum(0),
+            "f32[3,4]! f32[3,5]! f32[2,4]!",
+        ),
+        "many_terms": Law(
+            "", lambda x, y, v: (x[:, None] - y).sum(-1) @ v, "f32[4,17]~ f32[5,17]~ f32[5,2]~"
+        ),
+        "no_product_follows": Law(
+            "", lambda x, y: jnp.abs(x[:, None] - y).sum(-1), "f32[4,3]~ f32[5,3]~"
+        ),
+    },
 ]
 LAWS = [
     pytest.param(law, id=name, marks=[pytest.mark.slow] * (place > 0))
@@ -325,6 +348,12 @@ LARGE = {
     "picked": (GROUPED, picked, [bf16(2048, 512), bf16(8, 512, 768), s32(2048)], 16),
     "fisher": (ONE_PRODUCT, lambda x, y: (outer(x, y) ** 2).sum(0), [f32(1024, 1024)] * 2, 48),
     "bags": (FUSED, bags, [f32(100000, 256), s32(65536, 16), f32(65536, 16)], 16),
+    "kernel_matrix": (
+        FEW_TERMS,
+        lambda x, y, v: jnp.exp(-jnp.abs(x[:, None] - y).sum(-1)) @ v,
+        [f32(30000, 4), f32(20000, 4), f32(20000)],
+        16,
+    ),
     "long_bags": (FUSED, bags, [bf16(100000, 256), s32(8192, 200), bf16(8192, 200)], 16),
 }
 

@@ -261,6 +261,7 @@ OPTIMIZERS = [optax.adamw(1e-3), optax.sgd(0.1, 0.9), optax.lion(1e-3), optax.ad
 # A fusion may stop for cost, or at what must run before or after it.
 EXPECTED_STOP = re.compile(
     "cheaper|faster outside|another (kernel|product)|whole product first|runs (first|much later)"
+    "|pieces of the product that have been joined"  # The bias gradient of a GRU's three gates.
 )
 # No kernel can hold the gradient of a lookup.
 EXPECTED_PRIMITIVES = {"scatter-add"}

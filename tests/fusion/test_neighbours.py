@@ -21,8 +21,9 @@ def results(fn, *args):
 
 def test_a_donated_array_that_xla_would_copy_counts():
     def momentum(x, dy, w, m):
-        m = 0.9 * m + jnp.dot(x.T, dy, preferred_element_type=F32)
-        return w - 0.1 * m, m
+        # The flips keep the kernel from writing each element where it read it.
+        m = 0.9 * m[::-1] + jnp.dot(x.T, dy, preferred_element_type=F32)
+        return w[::-1] - 0.1 * m, m
 
     args = spec(2048, 4096), spec(2048, 8192), *[spec(4096, 8192, dtype=F32)] * 2
     assert results(jax.jit(momentum), *args) == [[(4096, 8192)] * 2]

@@ -9,6 +9,8 @@ from jax import lax
 import fusion
 from benchmarks.workloads import int4_group, swiglu
 from pallas_kernels import backends
+from pallas_kernels.config import TritonConfig
+from pallas_kernels.cost import timing
 from pallas_kernels.mosaic.machine.cluster import RaceError
 from pallas_kernels.mosaic.machine.simulator import Simulator
 from pallas_kernels.mosaic.roles.pipeline import Ring
@@ -124,14 +126,6 @@ def test_a_tiling(backend, program, knobs):
     assert {name: getattr(kernel.config, name) for name in config} == config
 
 
-@harness.on_each_backend
-def test_k_is_not_split_under_an_epilogue_that_needs_the_whole_sum(backend):
-    case = PROGRAMS["gated"]
-    with harness.forcing({"split_k": 2}):
-        (reason,) = fusion.explain(case.fn, *harness.arrays(*case.specs), backend=backend).declined
-    assert "whole sum" in reason.why
-
-
 @pytest.fixture
 def simulate():
     """Runs a Mosaic kernel on the host, where the simulator's errors keep their types."""
@@ -194,3 +188,18 @@ def test_the_race_detector_catches_a_missing_proxy_fence(fn, specs, unit, monkey
     monkeypatch.setattr(Simulator, "fence_proxies", lambda self: None)
     with pytest.raises(RaceError, match=f"{unit} .* no proxy fence"):
         launch.simulate(*inputs)
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_the_cost_model_counts_the_loops_of_the_program(split_k):
+    def joined(a, b, w):
+        return jnp.concatenate([a, b], 1) @ w
+
+    def trips(fn, specs, split_k):
+        (kernel,) = fusion.explain(fn, *harness.arrays(specs), backend="triton").fusions
+        return timing.trips(kernel.gemm, TritonConfig(64, 64, 64, 2, split_k=split_k))
+
+    found = trips(joined, "bf16[8,100] bf16[8,256] bf16[356,8]", split_k)
+    assert found == timing.Trips(steps=(2 + 4) / split_k, epilogues=1)
+    summed = trips(lambda x, w: jnp.tanh(x @ w).sum(0), "bf16[3,8,128] bf16[3,128,8]", 1)
+    assert summed == timing.Trips(steps=3 * 2, epilogues=3)

@@ -35,15 +35,15 @@ def devices(count=1, name=None, **fields):
     ).devices
 
 
-def compile_for_h100(fn, *args):
-    return compile_for(devices()[0], fn, *args)
+def compile_for_h100(fn, *args, donated=()):
+    return compile_for(devices()[0], fn, *args, donated=donated)
 
 
-def compile_for(gpu, fn, *args):
+def compile_for(gpu, fn, *args, donated=()):
     """`jax.jit(fn)` compiled for arguments of the shapes and types of `args`."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([gpu]), "device"), jax.P())
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    return jax.jit(fn).lower(*specs).compile()
+    return jax.jit(fn, donate_argnums=donated).lower(*specs).compile()
 
 
 def kernel_calls(compiled):

@@ -15,7 +15,17 @@ from jax import lax
 
 from analysis import compat
 from analysis.dtypes import BF16, F32
-from analysis.idioms.matching import CAST, DEPTH, Replacement, cone, history, is_plain, made_by
+from analysis.idioms.matching import (
+    CAST,
+    DEPTH,
+    Replacement,
+    cone,
+    feeds_product,
+    history,
+    is_plain,
+    made_by,
+    plus_zero,
+)
 from analysis.idioms.shortcuts.labelled import (
     Labelled,
     Labels,
@@ -29,7 +39,8 @@ from analysis.program.graph import Op, Value, evaluate
 # A branch stalls the GPU's queue for about a tenth of the time in which XLA sums this many terms.
 LEAST_TERMS = 1 << 29
 LEAST_REUSE = 32  # Terms for each element that is read or written.
-_MOST_FACTORS = 6
+LEAST_GENERATED = 1 << 22  # Elements. A smaller array stays in L2.
+_MOST_FACTORS, _MOST_TERMS = 6, 16
 
 
 def outer_product(op: Op) -> Replacement:
@@ -48,10 +59,38 @@ def outer_product(op: Op) -> Replacement:
     return multiply, op.inputs
 
 
+def _is_generated(value: Value) -> bool:
+    """Whether an array is elementwise work on broadcasts of much smaller ones."""
+    ops, leaves = cone(value)
+    if not ops or value.size < LEAST_GENERATED or any(op.name == "gather" for op in ops):
+        return False
+    return sum(leaf.size for leaf in leaves) * LEAST_REUSE <= value.size
+
+
+def short_sum(op: Op) -> Replacement:
+    """A sum of a few terms over an outer broadcast, as a distance is, written out term by term.
+
+    As elementwise work it runs where it is used, so no array of all pairs is stored.
+    """
+    term, axes = op.inputs[0], op.params["axes"]
+    if len(axes) != 1 or term.shape[axes[0]] > _MOST_TERMS or term.dtype not in (F32, BF16):
+        return None
+    if not (_is_generated(term) and feeds_product(op.output)):
+        return None
+
+    def add(terms: jax.Array) -> jax.Array:
+        parts = (x.astype(F32) for x in jnp.unstack(terms, axis=axes[0]))
+        total = functools.reduce(operator.add, parts).astype(term.dtype)
+        return total if made_by(term, "square", "abs") else plus_zero(total)
+
+    return add, op.inputs
+
+
 def matrix_vector(op: Op) -> Replacement:
     """Matrix-vector products are a multiplication and a sum, which fuse with the matrices' maker.
 
-    That pays where the matrices are gathered, or are another product, as in a quadratic form.
+    That pays where the matrices are gathered or generated, or are another product, as in a
+    quadratic form.
     """
     if (product := Product.of(op)) is None:
         return None
@@ -62,7 +101,7 @@ def matrix_vector(op: Op) -> Replacement:
         ops, leaves = cone(operand)
         is_gathered = any(o.name == "gather" and o.output.size == operand.size for o in ops)
         is_product = any(made_by(v, "dot_general") and v.size == operand.size for v in leaves)
-        if is_gathered or (is_product and set(operand.users) == {op}):
+        if is_gathered or ((is_product or _is_generated(operand)) and set(operand.users) == {op}):
             matrices, transposes = history(operand, "transpose")
             roles = list(product.roles[side])
             for each in reversed(transposes):
@@ -83,6 +122,8 @@ def _multiply_and_sum(
         summed = [axis for axis, label in enumerate(terms.labels) if label in product.summed]
         kept = tuple(label for label in terms.labels if label not in product.summed)
         return product.finish(Labelled(compat.sum_in_place(terms.array, summed), kept))
+    if terms.labels and terms.labels[-1] in product.summed:
+        terms = Labelled(compat.in_long_stretches(terms.array), terms.labels)
     return product.finish(terms.summed_to(product.kept))
 
 

@@ -15,6 +15,7 @@ from pallas_kernels.config import MosaicConfig
 from pallas_kernels.cost import timing
 from pallas_kernels.cost.work import Work
 from pallas_kernels.device import Device
+from pallas_kernels.mosaic.plan.prepare import Prepared
 from pallas_kernels.mosaic.plan.repack import unaligned_inputs
 from pallas_kernels.mosaic.plan.routes import accumulators, stages
 from pallas_kernels.mosaic.plan.traffic import LINE
@@ -88,7 +89,7 @@ def _is_hopeless(fusion: GemmFusion, config: MosaicConfig, work: Work, device: D
 def _tensor_cycles(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
     """The tensor cores' time for one step."""
     columns, size = config.block_n * fusion.products, fusion.operand_type.itemsize
-    in_registers = work.lhs.instructions > 0 and size / work.passes == 2
+    in_registers = work.lhs.instructions > 0 and size / work.passes >= 2
     # A narrow wgmma waits for its left operand, from shared memory or from registers.
     narrowest = RATES.narrowest_columns if in_registers else 32 + columns / 2
     wgmmas = config.block_m / 64 * config.block_k * size / 32
@@ -120,7 +121,7 @@ def _step(
     warpgroup = tensor / sharing + RATES.step_cycles
     if work.serial:
         warpgroup += RATES.staged_step_cycles + instructions / sharing * RATES.staged_issue_cycles
-    elif work.lhs.instructions and size / work.passes == 2:
+    elif work.lhs.instructions:
         warpgroup += instructions / sharing * RATES.issue_cycles
         warpgroup += k / config.unit_k * RATES.unit_cycles
 
@@ -148,10 +149,11 @@ def _epilogue(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float
     elements = config.block_m * config.block_n / 128  # For each thread of a warpgroup.
     pace = RATES.epilogue_cycles if config.pingpong else RATES.shared_epilogue_cycles
     panels = config.rows // 64 * math.ceil(config.block_n / 64)
+    rounds = timing.trips(fusion, config).epilogues
     # Half of what is already in shared memory still takes the stores' time.
     waited_for = max(moved - 128 * elements * work.brought / 2, 0)
     return (
-        (RATES.tile_cycles + elements * work.epilogue * pace) * fusion.r
+        (RATES.tile_cycles + elements * work.epilogue * pace) * rounds
         + RATES.tile_table_cycles * bool(fusion.partition)
         + elements * work.scattered * RATES.scattered_cycles
         + panels * math.sqrt(work.loads) * RATES.panel_load_cycles  # Their waits overlap in part.
@@ -173,7 +175,7 @@ def _bandwidth_share(fusion: GemmFusion, config: MosaicConfig, work: Work) -> fl
 
 def _busiest_sm(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
     """The cycles of all the tiles that one SM computes."""
-    steps = timing.steps(fusion, config)
+    steps = timing.trips(fusion, config).steps
     moved = timing.result_bytes(fusion) / timing.tiles(fusion, config)
     stored = moved * min(work.scattered, 1) * RATES.scattered_bytes * config.pingpong
     loop, unhidden = (x * steps for x in _step(fusion, config, work, device, stored / steps))
@@ -202,6 +204,9 @@ def seconds(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device
     total = timing.finish(fusion, config, device, cycles * RATES.clock_ratio, launch, share)
     if 2 * fusion.m <= config.block_m:
         total *= RATES.padded_slowdown
+    if config.prepare:
+        fusion = (prepared := Prepared(fusion)).fusion
+        total += sum(timing.xla_pass(2 * fusion.inputs[i].nbytes, device) for i in prepared.arrays)
     if config.repack:
         padded = sum(fusion.inputs[number].nbytes for number in unaligned_inputs(fusion))
         total += timing.xla_pass(2 * padded, device)

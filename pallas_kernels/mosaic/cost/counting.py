@@ -12,7 +12,7 @@ from analysis.ir.index import ZERO, Read, substitute
 from analysis.ir.nodes import Load
 from analysis.ir.terms import find
 from pallas_kernels.cost.work import Side, Work, instructions
-from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route
+from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
 from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE
 from pallas_kernels.tiling.program import Reduce, Store
@@ -22,6 +22,7 @@ from pallas_kernels.tiling.tiler import lanes_of
 _GATHER = 20  # Of an operand, from global memory.
 _LOOKUP = 5  # From a table so small that a warp reads it in one access.
 _SHARED_LOAD, _STORE = 1.5, 1.5
+_MERGING_ROWS = 4  # Of a sum by key: a load, a sum, a select and the atomic.
 _HANDING_OVER = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
 # For a `MatrixLoad`, beyond the one that every node counts as: of fp8, and by bits of other types.
 _WIDENING_FP8, _WIDENING = 3.0, {16: -0.8, 8: 1.2, 4: 0.6}
@@ -58,7 +59,7 @@ def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, 
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
-            count += _STORE
+            count += _STORE + _MERGING_ROWS * store.adds
             aligned = contiguous(store.address, store.guard, "j", columns, 4)
             scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
         elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
@@ -74,9 +75,9 @@ def _reading(load: Load, fusion: GemmFusion) -> float:
     return _LOOKUP if is_table else _GATHER
 
 
-def _prologue(operands: set[Operand], tiles: Sequence[Tile], fusion: GemmFusion) -> float:
+def _prologue(operands: set[Operand], stretch: Stretch, fusion: GemmFusion) -> float:
     """Instructions for each element of `operands`."""
-    nodes = [operand.node for operand in operands]
+    nodes, tiles = [stretch.in_unit(operand, 0) for operand in operands], stretch.tiles
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
     reads = sum(_reading(load, fusion) for load in loads)
     reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, MatrixLoad))
@@ -94,7 +95,7 @@ def _side(plan: KernelPlan, lane: str, block: int) -> Side:
         straddles += share * max(map(_straddles, own), default=0)
         strip = max([strip, *(t.layout.width / block for t in own if t.lanes[0] == "lane")])
         operands = {product.a if lane == "i" else product.b for product in stretch.products}
-        count += share * _prologue(operands, stretch.tiles, plan.fusion)
+        count += share * _prologue(operands, stretch, plan.fusion)
     return Side(size, count, straddles, size and copied / size, strip)
 
 

@@ -102,6 +102,7 @@ class Gpu(Machine):
 
     def __init__(self, context: Any, arguments: Sequence[Any], scratch: Any, blocks: int) -> None:
         self._context, self._arguments, self._blocks = context, arguments, blocks
+        self._aliased = {i for i, ref in enumerate(arguments) if arguments.count(ref) > 1}
         self._bases = [llvm.ptrtoint(_int(64), compat.memref_pointer(ref)) for ref in arguments]
         self.thread = self._special("%tid.x") % WARPGROUP
         self.warpgroup = self._scalar(mgpu.warpgroup_idx(sync=True))
@@ -197,6 +198,8 @@ class Gpu(Machine):
     ) -> list[Reg]:
         words = max(size // 4, 1)
         space, pure = ("global.nc", not early) if memory else ("shared", False)
+        if memory and memory.number in self._aliased:  # Compilers take `nc` data for constant.
+            space, pure = "global", False
         code = f"ld.{space}.{_ACCESS[size]} {{{_places(0, words)}}}, [@];"
         if mask is not None:
             code = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words} {code}"
@@ -213,6 +216,10 @@ class Gpu(Machine):
         space = "global" if memory else "shared"
         code = f"st.{space}.{_ACCESS[size]} [@], {{{_places(0, len(words))}}};"
         self._access(code if mask is None else f"@${len(words)} {code}", memory, at, *words, mask)
+
+    def add(self, memory: Memory, at: Reg, value: Reg, dtype: DType, mask: Reg | None) -> None:
+        code = f"red.global.add.{'f32' if dtype == dtypes.F32 else 's32'} [@], $0;"
+        self._access(code if mask is None else f"@$1 {code}", memory, at, value, mask)
 
     def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
         self._access(f"{'@$0 ' if mask else ''}prefetch.global.L2 [@];", memory, at, mask)

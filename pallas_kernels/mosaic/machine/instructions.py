@@ -177,7 +177,7 @@ class Machine(abc.ABC):
     ) -> list[Reg]:
         """The words of `size` bytes of `memory`, or of shared memory, and zero where masked.
 
-        An `early` load is not moved down to its first use.
+        An `early` load is not moved down to its first use, nor is one of memory that is an output.
         """
 
     @abc.abstractmethod
@@ -189,6 +189,10 @@ class Machine(abc.ABC):
         words: Sequence[Reg],
         mask: Reg | None = None,
     ) -> None: ...
+
+    @abc.abstractmethod
+    def add(self, memory: Memory, at: Reg, value: Reg, dtype: DType, mask: Reg | None) -> None:
+        """Adds a 32-bit value to an element of `memory`, atomically."""
 
     @abc.abstractmethod
     def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from analysis import dtypes
 from analysis.ir.gemm import Array
-from pallas_kernels.buffers import aligned_outputs
+from pallas_kernels.buffers import aligned_outputs, overwriting
 from pallas_kernels.mosaic.machine import simulator
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.scalar import formats, host
@@ -28,6 +28,7 @@ class Launch:
     The program's memories are the arguments, then TMA's `views`, then the `outputs`. A view is the
     number of an argument, and its shape after the first axis. Launches with one `identity` have the
     same program, and are lowered and compiled once, whatever the shapes of their arrays.
+    `aliases` pairs outputs with the arguments whose buffers they are.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Launch:
     warpgroups: int = 1
     shared_memory: int = 0
     views: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    aliases: tuple[tuple[int, int], ...] = ()
 
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
@@ -54,12 +56,11 @@ class Launch:
         return [x.reshape(array.shape) for x, array in zip(flat, self.outputs, strict=True)]
 
     def simulate(self, *arguments: Any) -> list[np.ndarray]:
-        outputs = host.allocate(self.types)
-        inputs = [host.Buffer(np.asarray(argument)) for argument in arguments]
+        inputs, outputs = host.allocate(arguments, self.types, dict(self.aliases))
         views = [host.Buffer(inputs[array].flat.reshape(-1, *rest)) for array, rest in self.views]
         shape, buffers = (self.blocks, self.warpgroups), [*inputs, *views, *outputs]
         simulator.run(self.program, self.clusters, shape, self.shared_memory, buffers)
-        return host.collect(outputs)
+        return host.collect(outputs, dict(self.aliases))
 
     def on_gpu(self, *flat: jax.Array) -> Any:
         from jax.experimental.pallas import mosaic_gpu as plgpu  # Importing it takes a second.
@@ -69,18 +70,25 @@ class Launch:
 
         views = [_as_integers(flat[array]).reshape(-1, *rest) for array, rest in self.views]
 
-        def body(*refs: Any) -> None:
-            kinds = [compat.read_only_ref()] * (len(flat) + len(views))
+        aliases, count = dict(self.aliases), len(flat) + len(views)
+        constant = set(range(count)).difference(aliases.values())
 
-            @plgpu.inline_mgpu(arg_types=(*kinds, *[plgpu.RefType()] * (len(refs) - len(kinds))))
+        def body(*refs: Any) -> None:
+            read_only, writable = compat.read_only_ref(), plgpu.RefType()
+            kinds = tuple(read_only if i in constant else writable for i in range(len(refs)))
+
+            @plgpu.inline_mgpu(arg_types=kinds)
             def emit(context: Any, *memrefs: Any) -> None:
-                self.program(Gpu(context, memrefs[:-1], memrefs[-1], self.blocks))
+                inputs, (*new, scratch) = memrefs[:count], memrefs[count:]
+                numbers = range(len(self.outputs))
+                outputs = [inputs[aliases[i]] if i in aliases else new.pop(0) for i in numbers]
+                self.program(Gpu(context, [*inputs, *outputs], scratch, self.blocks))
 
             emit(*refs)
 
-        return plgpu.kernel(
+        kernel = plgpu.kernel(
             body,
-            out_type=self.types,
+            out_type=[out for i, out in enumerate(self.types) if i not in aliases],
             scratch_types=[plgpu.SMEM((self.shared_memory + 1024,), jnp.uint8)],
             grid=(self.clusters,),
             grid_names=("cluster",),
@@ -90,7 +98,8 @@ class Launch:
             thread_name="warpgroup",
             kernel_name=self.name,
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        )(*flat, *views)
+        )
+        return overwriting(kernel, [*flat, *views], self.types, aliases)
 
 
 def _as_integers(x: jax.Array) -> jax.Array:

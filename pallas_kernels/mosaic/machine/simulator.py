@@ -151,6 +151,11 @@ class Simulator(Machine):
             places, data, wanted = np.broadcast_arrays(places, data.view(U8), wanted)
             self._shared(places[wanted], data[wanted])
 
+    def add(self, memory: Memory, at: Reg, value: Reg, dtype: DType, mask: Reg | None) -> None:
+        at = Reg(self, np.broadcast_to(at.whole, (*at.shape, WARPGROUP)))
+        places, wanted = self._places(memory, at, memory.itemsize, mask)
+        self._buffers[memory.number].add(places, value.whole.view(dtype)[..., None], wanted)
+
     def prefetch(self, memory: Memory, at: Reg, mask: Reg | None) -> None:
         self.load(memory, at, memory.itemsize, mask)
 

@@ -1,7 +1,7 @@
 """Decides, for a fusion and a config, how each operand reaches the tensor cores.
 
 - DIRECT: wgmma reads the operand's tile as it was loaded.
-- REGISTERS: a 16-bit left operand is computed in registers, from tiles and from global memory.
+- REGISTERS: a 16-bit or f32 left operand is computed in registers, from tiles and global memory.
 - STAGED: any other is computed likewise and written to shared memory. It is general, and slow.
 """
 
@@ -11,15 +11,15 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
 from analysis.ir.gemm import GemmFusion
 from analysis.ir.guard import ALWAYS
-from analysis.ir.index import coordinate
+from analysis.ir.index import Index, coordinate, substitute
 from analysis.ir.nodes import Apply, Load, Node, convert, select, unwidened
-from analysis.ir.terms import Term, find, walk
+from analysis.ir.terms import Term, find, rewrite, walk
 from analysis.reasons import Refusal
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
@@ -81,12 +81,20 @@ class Product:
     count: int = 1
 
 
+def _is_narrow(rhs: Iterable[Node]) -> bool:
+    return all(dtypes.holds(BF16, unwidened(node).dtype) for node in rhs)
+
+
+def splits_f32(fusion: GemmFusion) -> bool:
+    """Whether it is f32 times bf16. That is two bf16 products, more exact than one of TF32."""
+    return fusion.operand_type == F32 and _is_narrow(fusion.operands("rhs"))
+
+
 def _terms(k: KLoop, full_f32: bool) -> list[tuple[int, Node, Node]]:
-    """The products of a loop. f32 times bf16 is two bf16 products, more exact than one of TF32."""
+    """The products of a loop, each with the number of its accumulator."""
     loop = k.loop
     pairs = list(enumerate(zip(loop.lhs, loop.rhs, strict=True)))
-    narrow = all(dtypes.holds(BF16, unwidened(b).dtype) for b in loop.rhs)
-    if loop.lhs[0].dtype != F32 or full_f32 or not narrow:
+    if loop.lhs[0].dtype != F32 or full_f32 or not _is_narrow(loop.rhs):
         return [(number, a, b) for number, (a, b) in pairs]
     products = []
     for number, (a, b) in pairs:
@@ -121,6 +129,32 @@ class Stretch:
                 self.products[-1] = dataclasses.replace(last, count=last.count + 1)
             else:
                 self.products.append(Product(a, b, number))
+
+    @property
+    def unit_k(self) -> int:
+        """How much of k the left operands are computed for at a time. A step has two or more."""
+        config = self._plan.config
+        if all(product.a.route is not Route.REGISTERS for product in self.products):
+            return config.block_k
+        return min(config.unit_k, config.block_k * config.rows // 128)
+
+    def in_unit(self, operand: Operand, first: int) -> Node | None:
+        """An operand for the unit from `first`. What a group of k shares, each row loads once."""
+        if operand.route is not Route.REGISTERS:
+            return operand.node
+        lane = coordinate("lane", self.unit_k) + first
+
+        def once(term: Term) -> Term | None:
+            if not isinstance(term, Load) or reads_tiles(term) or "lane" not in term.address.names:
+                return None
+            address = substitute(term.address, {"lane": lane})
+            if "lane" in address.names:
+                return None
+            return Load(
+                term.dtype, term.array, address, substitute(term.guard, {"lane": Index.of(first)})
+            )
+
+        return rewrite(operand.node, once)
 
     @property
     def operands(self) -> list[Operand]:
@@ -161,7 +195,7 @@ class Stretch:
         dtype, plan = node.dtype, self._plan
         if (
             isinstance(node, Load)
-            and dtype != F32
+            and (dtype != F32 or node.array in plan.rounded)
             and (number := self._tile(node, lane)) is not None
         ):
             tile = self.tiles[number]
@@ -174,11 +208,11 @@ class Stretch:
             if tile.is_plain and zero_tail and (dtype.itemsize == 2 or not transposed):
                 self.zeroed.add(number)
                 return Operand(Route.DIRECT, dtype, layout=tile.layout, transposed=transposed)
-        in_registers = lane == "i" and dtype in (BF16, F16)
-        tiled = self._reading_tiles(node, lane, dtype if in_registers else None)
+        in_registers = lane == "i" and dtype in (BF16, F16, F32)
+        tiled = self._reading_tiles(node, lane, dtype if in_registers and dtype != F32 else None)
         lowered = Numerics(tiled).paired(tiled, frozenset({lane, "lane"}))
         if dtype == F32 and not plan.full_f32:
-            lowered = formats.tf32(lowered)
+            lowered = lowered.apply("tf32") if in_registers else formats.tf32(lowered)
         if self.k.valid["k"] is not ALWAYS:
             lowered = self.k.zero_tail(lowered)
         if in_registers:
@@ -247,6 +281,7 @@ class KernelPlan:
 
     Attributes:
         row_order: the bits of the elements by which rows are dealt to threads (see `fragments`).
+        rounded: the inputs that hold operands just as the tensor cores are to take them.
         full_f32: f32 operands are not rounded, as on a CPU.
         stage, stages: the bytes of one step's tiles, and how many steps are in flight.
         closing, brought: the steps that follow a tile's k loops, and the epilogue's loads in them.
@@ -259,9 +294,11 @@ class KernelPlan:
         config: MosaicConfig,
         device: Device,
         lengths: Mapping[int, int],
+        rounded: Container[int],
         full_f32: bool,
     ) -> None:
         self.fusion, self.config, self.lengths, self.full_f32 = fusion, config, lengths, full_f32
+        self.rounded = rounded
         self.alternates = config.pingpong and config.rings == 1
         self.warpgroups = 2 + config.rings
         self.promotes = fusion.operand_type in FP8  # Their tensor cores keep fewer bits than f32.
@@ -275,7 +312,7 @@ class KernelPlan:
         self.branches = branches(self.program.body)
         if max(array.size for array in (*fusion.inputs, *self.outputs.buffers)) >= MAX_ELEMENTS:
             raise Refusal("Mosaic kernels index with 32 bits")
-        self.traffic = Traffic(self.outputs, fusion.inputs, config, self.row_order == 16)
+        self.traffic = Traffic(self.outputs, config, self.row_order == 16)
         self._lay_out_shared_memory(device)
         self._plan_loads()
         self.blocks = 2 if config.cluster else 1
@@ -296,8 +333,8 @@ class KernelPlan:
 
     def _lay_out_shared_memory(self, device: Device) -> None:
         """The rings, then each consumer's scratch, each warp's staging, and the barriers."""
-        self.stage = max(stretch.size for stretch in self.stretches)
-        self.scratch = max(stretch.scratch for stretch in self.stretches)
+        self.stage = max((stretch.size for stretch in self.stretches), default=0)
+        self.scratch = max((stretch.scratch for stretch in self.stretches), default=0)
         self.stages = stages(self.config, self.stage, self.scratch, device)
         if self.full_f32:  # It may stage more than the GPU would, and a CPU has the room.
             self.stages = max(self.stages, 2)

@@ -54,15 +54,18 @@ class Traffic:
         width: the columns that the epilogue computes at a time.
         line_loads, line_stores: those that can pass through the staging.
         boxes: the loads that the ring could bring.
+        overwritten: the loads of arrays whose buffers are outputs too.
     """
 
-    def __init__(
-        self, outputs: Outputs, inputs: Sequence[Array], config: MosaicConfig, in_order: bool
-    ) -> None:
+    def __init__(self, outputs: Outputs, config: MosaicConfig, in_order: bool) -> None:
         self._config, columns = config, config.block_n
         stores = [store for branch in branches(outputs.stores).values() for store in branch]
-        whole = any(node.lane == "j" for node in find(stores, Reduce))
-        self.width = columns if whole or columns % PANEL else PANEL
+        whole = any(node.lane == "j" for node in find((stores, [*outputs.summed.values()]), Reduce))
+        loads = find([store.value for store in stores], Load)
+        self.overwritten = [load for load in loads if load.array in outputs.aliases.values()]
+        # Those are all in registers at once. Half a panel of 32-bit results is still a line.
+        is_crowded = len(self.overwritten) > 1 and all(s.value.dtype.itemsize == 4 for s in stores)
+        self.width = columns if whole or columns % PANEL else PANEL // 2 if is_crowded else PANEL
 
         def is_tile(load: Load) -> bool:
             size = load.dtype.itemsize
@@ -71,13 +74,17 @@ class Traffic:
 
         def has_lines(store: Store) -> bool:
             size = store.value.dtype.itemsize
+            terms = (*(atom for atom, _ in store.address.terms), *store.guard.conditions)
+            if store.adds and any(len(lanes_of(term)) > 1 for term in terms):
+                return False  # Rows are merged by their keys, so those must not vary along a row.
             return size > 1 and columns * size % LINE == 0 and runs(store.address, columns)
 
-        loads = find([store.value for store in stores], Load)
         tiles = list(filter(is_tile, loads)) if in_order and self.width == PANEL else []
         self.line_loads = [load for load in tiles if load.dtype.itemsize == 2]
         self.line_stores = list(filter(has_lines, stores)) if in_order else []
-        self.boxes = {x: box for x in tiles if (box := _box(x, inputs[x.array], config))}
+        # TMA's view would be a second argument for one buffer, and XLA would copy it.
+        constant = (load for load in tiles if load not in self.overwritten)
+        self.boxes = {x: box for x in constant if (box := _box(x, outputs.inputs[x.array], config))}
 
     def closing_steps(self, stage: int, most: int) -> list[Step]:
         """Up to `most` steps of `stage` bytes, which bring each box that they have room for."""

@@ -128,9 +128,17 @@ class Writeback:
                 panel.provide(load, read_panel(*arrived[load, first], top + 64 * block))
             for load, words in current.items():
                 panel.provide(load, staging.finish_load(words))
+            for load in filter(loads.__contains__, plan.traffic.overwritten):
+                panel.words(load)
             for store in stores:
                 memory = Memory(plan.first_output + store.buffer, store.value.dtype.itemsize)
-                if store in plan.traffic.line_stores:
+                if store in plan.traffic.line_stores and store.adds:
+                    staging.add(panel, store, memory, first, self._width, block)
+                elif store.adds:
+                    value = panel(store.value).spread((self._width // 8, 2, 2))
+                    at, mask = panel(store.address), panel.mask(store.guard)
+                    m.add(memory, at, value, store.value.dtype, mask)
+                elif store in plan.traffic.line_stores:
                     staging.store(panel, store, memory, names["along"], first, self._width, block)
                 else:
                     at, mask = panel(store.address), panel.mask(store.guard)

@@ -45,6 +45,11 @@ def columns(m: Machine, first: int, count: int) -> Reg:
     return m.thread % 4 * 2 + static(range(first, first + count, 8)) + static([0, 1], 2)
 
 
+def wide_columns(m: Machine, first: int, count: int) -> Reg:
+    """The thread's columns of a 32-bit left operand: one of every four."""
+    return m.thread % 4 + static(range(first, first + count, 4))
+
+
 def twice(value: float, dtype: DType) -> int:
     return int(np.array(value, dtype).view(np.uint16)) * 0x10001
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from analysis.dtypes import F32
+from analysis.ir.nodes import Node
 from analysis.ir.terms import find
 from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, join
 from pallas_kernels.mosaic.plan.routes import MatrixLoad, Operand, Route, Stretch
@@ -32,15 +33,24 @@ class MainLoop:
         # their own products then costs nothing, and frees the stage most of a step earlier.
         take_turns = len(rows) > 1 and not config.pingpong and not self._in_registers
         self._waits = Route.STAGED in routes or ring.plan.promotes or take_turns
-        self._width = config.block_k
-        if self._in_registers:
-            self._width = min(config.unit_k, config.block_k * len(rows) // 2)
+        self._width = stretch.unit_k
+        self._lefts = {
+            first: {
+                operand: node
+                for operand in stretch.operands
+                if operand.route is Route.REGISTERS and (node := stretch.in_unit(operand, first))
+            }
+            for first in range(0, config.block_k, self._width)
+        }
         self._fragments = find([operand.node for operand in stretch.operands], MatrixLoad)
         along = {"along": ("lane", config.block_k)}
+        self._is_wide = stretch.products[0].a.dtype == F32
+        columns = fragments.wide_columns if self._is_wide else fragments.columns
         self._units: list[dict[str, Any]] = [
-            {"i": row, "lane": lane, "unit": (block, first, self._width), **along}
+            {"i": row, "lane": lane, "unit": (block, first, self._width)}
+            | ({} if self._is_wide else along)
             for first in range(0, config.block_k, self._width)
-            for lane in [fragments.columns(m, first, self._width)]
+            for lane in [columns(m, first, self._width)]
             for block, row in enumerate(rows)
         ]
         # Where each staged operand is computed, and the rows of its scratch that that fills.
@@ -56,8 +66,7 @@ class MainLoop:
 
     def run(self, scope: Scope, place: list[Reg], totals: list[Reg]) -> tuple[list[Reg], list[Reg]]:
         ring, m, k = self._ring, scope.machine, self._stretch.k
-        nodes = [x.node for x in self._stretch.operands if x.route is Route.REGISTERS]
-        uses: list[Any] = [(nodes, unit) for unit in self._units]
+        uses: list[Any] = [([*self._lefts[unit["unit"][1]].values()], unit) for unit in self._units]
         uses += [(operand.node, lanes) for operand, lanes, _ in self._staged]
         scope = scope.bind(tiles=self._stretch.tiles)
         slot, parities, held, *totals = k_loop(
@@ -85,9 +94,7 @@ class MainLoop:
                 for fragment in self._fragments:
                     reader.words(fragment.tile, *coming["unit"])
             lefts = {
-                a: scope.bind(**unit).pair(a.node).spread((self._width // 8, 2, 1))
-                for a in self._stretch.operands
-                if a.route is Route.REGISTERS and a.node
+                a: self._words(scope.bind(**unit), node) for a, node in self._lefts[first].items()
             }
             if self._in_registers or index == 0:
                 lefts = dict(zip(lefts, m.begin_products(list(lefts.values())), strict=True))
@@ -104,6 +111,11 @@ class MainLoop:
         if ring.plan.promotes:
             sums = [a.op(instruction("add", F32), b) for a, b in zip(totals, sums, strict=True)]
         return [ring.after(slot), parities, slot, *sums]
+
+    def _words(self, unit: Scope, node: Node) -> Reg:
+        """A unit of a left operand, with two groups of registers for each wgmma."""
+        words = unit(node) if self._is_wide else unit.pair(node)
+        return words.spread((self._width * node.dtype.itemsize // 16, 2, 1))
 
     def _stage_operands(self, scope: Scope) -> None:
         m = scope.machine
@@ -143,7 +155,7 @@ class MainLoop:
                     slice(product.first, product.first + product.count),
                 )
                 left = (
-                    lefts[a].take(0, k // 8, 2)
+                    lefts[a].take(0, k // depth * 2, 2)
                     if a in lefts
                     else self._matrix(scope, a, block, first + k)
                 )

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from analysis.ir.guard import Guard
 from analysis.ir.nodes import Load
 from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join, static
 from pallas_kernels.mosaic.plan.tiles import Layout, contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, STAGING
 from pallas_kernels.mosaic.roles import fragments
-from pallas_kernels.mosaic.roles.evaluate import Scope
+from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
 from pallas_kernels.tiling.program import Store
+
+_DROPPED = 2**31  # The key of a row that goes nowhere. No address is so large.
 
 
 def _matrix_rows(layout: Layout, base: Reg, top: Reg | int) -> Reg:
@@ -91,6 +94,36 @@ class Staging:
             words = m.load(None, STAGING.address(self._base, row, column * size), count * size)
             at = self._at(scope, block, row, column + (first + start), lane)
             m.store(memory, at(store.address), count * size, words, at.mask(store.guard))
+
+    def add(
+        self, scope: Scope, store: Store, memory: Memory, first: int, width: int, block: int
+    ) -> None:
+        """Adds `width` columns from `first` to memory, with one atomic line for each run of rows.
+
+        Each lane walks down one column and sums the rows that go to one place, as those of sorted
+        keys do.
+        """
+        m, dtype, columns = self._machine, store.value.dtype, LINE // 4
+        row, column = self._cells(4, 1)
+        by_row = Guard(tuple(c for c in store.guard.conditions if "i" in c.names))
+        rows = self._at(scope, block, row, column)
+        keys = rows(store.address.part("i")).spread(row.shape)
+        if (kept := rows.mask(by_row)) is not None:
+            keys = kept.where(keys, _DROPPED)
+        above, below = (keys.take(0, start, STAGING.rows - 1) for start in (0, 1))
+        joins = above.op("setp.eq.u32", below)
+        ends = join([joins ^ True, m.constant(True)], 0)
+        value = scope(store.value).spread((width // 8, 2, 2))
+        for start in range(0, width, columns):
+            self._fill(value.take(0, start // 8, columns // 8), 4)
+            (terms,) = m.load(None, STAGING.address(self._base, row, column * 4), 4)
+            sums = [terms.take(0, 0)]
+            for r in range(1, STAGING.rows):
+                total = sums[-1].op(instruction("add", dtype), terms.take(0, r))
+                sums.append(joins.take(0, r - 1).where(total, terms.take(0, r)))
+            at = rows.bind(j=column + (first + start))
+            mask = at.mask(store.guard)
+            m.add(memory, at(store.address), join(sums, 0), dtype, ends & mask if mask else ends)
 
     def _fill(self, line: Reg, size: int) -> None:
         m = self._machine

@@ -1,0 +1,103 @@
+"""f32 and awkward layouts on Mosaic's fast routes: neither operand is staged by the consumers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusion
+from pallas_kernels import backends
+from pallas_kernels.mosaic.plan.routes import Route
+from tests.support import h100, harness
+from tests.support.harness import Case, each
+
+F32 = jnp.float32
+PREPARED = {"block_m": 128, "block_n": 64, "block_k": 32, "prepare": True, "swap": False}
+
+
+def routes(kernel):
+    plan = backends.build(kernel.gemm, kernel.config, kernel.device).plan
+    return {(x.a.route, x.b.route) for stretch in plan.stretches for x in stretch.products}
+
+
+def interleaved(x, w):
+    y = x @ w
+    return jax.nn.silu(y[:, ::2]) * y[:, 1::2]
+
+
+F32_PRODUCTS = {
+    "weight along n": Case(jnp.matmul, "f32[136,72] f32[72,80]"),
+    "weight along k": Case(lambda x, w: x @ w.T, "f32[136,72] f32[80,72]"),
+    "both transposed": Case(lambda x, dy: x.T @ dy, "f32[72,136] f32[72,80]"),
+    "prologue and epilogue": Case(
+        lambda x, s, w, b: jnp.tanh((x * s) @ w + b), "f32[136,72] f32[72] f32[72,80] f32[80]"
+    ),
+    "batched": Case(jnp.matmul, "f32[3,40,44] f32[3,44,24]"),
+    "interleaved": Case(interleaved, "f32[136,72] f32[72,96]"),
+    "grouped": Case(lax.ragged_dot, "f32[150,40] f32[3,40,72]", np.int32([70, 0, 75])),
+    "concatenated": Case(
+        lambda a, b, w: jnp.concatenate([a, b], 1) @ w, "f32[72,32] f32[72,64] f32[96,40]"
+    ),
+}
+
+
+@each(F32_PRODUCTS)
+def test_f32_goes_through_registers_against_a_prepared_weight(case):
+    kernel = case.check("mosaic", config=PREPARED).kernel
+    assert routes(kernel) == {(Route.REGISTERS, Route.DIRECT)}
+
+
+def test_interleaved_16_bit_halves_are_read_directly_once_prepared():
+    config = PREPARED | {"block_k": 64}
+    outcome = harness.check(
+        interleaved, "bf16[136,72] bf16[72,96]", backend="mosaic", config=config
+    )
+    assert routes(outcome.kernel) == {(Route.DIRECT, Route.DIRECT)}
+
+
+@harness.cross_compiles
+def test_a_large_f32_layer_is_planned_on_that_route_and_compiles():
+    def layer(x, w, b):
+        return jax.nn.gelu(x @ w + b) * 2
+
+    args = [jax.ShapeDtypeStruct(shape, F32) for shape in [(65536, 256), (256, 512), (512,)]]
+    (kernel,) = fusion.explain(layer, *args, device="h100", measure=False).fusions
+    assert routes(kernel) == {(Route.REGISTERS, Route.DIRECT)}
+    compiled = h100.compile_for_h100(fusion.fuse(layer, measure=False), *args)
+    assert h100.backends(compiled) == ["mosaic"]
+    assert compiled.memory_analysis().temp_size_in_bytes <= 1 << 20
+
+
+def by_rows(x, codes, zero, scale):
+    """An [n, k] weight with an integer zero point and a scale for each group of k."""
+    grouped = codes.reshape(*scale.shape, -1).astype(jnp.int8) - zero[..., None].astype(jnp.int8)
+    return x @ (grouped.astype(x.dtype) * scale[..., None]).reshape(codes.shape).T
+
+
+@pytest.mark.parametrize("group", [16, 32, 128])
+@pytest.mark.parametrize("code", ["u4", "s4"])
+def test_a_quantised_weight_stored_along_k_is_widened_in_registers(code, group):
+    groups = f"[128,{256 // group}]"
+    specs = f"bf16[3,256] {code}[128,256] {code}{groups} bf16{groups}"
+    kernel = harness.check(by_rows, specs, backend="mosaic", config={"swap": True}).kernel
+    assert routes(kernel) == {(Route.REGISTERS, Route.DIRECT)}
+
+
+@harness.on_each_backend
+@pytest.mark.parametrize("wide", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("code", "difference"),
+    [("uint4", "int8"), ("int4", "int4"), ("uint8", "int32"), ("int8", "int8"), ("uint8", "uint8")],
+)
+def test_every_code_less_every_zero_point_is_exact(code, difference, wide, backend):
+    """A difference that wraps, or that the float cannot hold, must still be taken as integers."""
+
+    def fn(x, codes, zero):
+        w = (codes.astype(difference) - zero.astype(difference)).astype(wide)
+        return jnp.dot(x, w, preferred_element_type=F32)
+
+    values = np.arange(jnp.iinfo(code).min, jnp.iinfo(code).max + 1)
+    values = np.resize(values, max(len(values), 64)).astype(jnp.dtype(code))
+    args = np.eye(len(values), dtype=jnp.dtype(wide)), np.tile(values[:, None], len(values)), values
+    harness.assert_same(harness.run(fn, *args, backend=backend).result, harness.on_cpu(fn, *args))
