@@ -4,7 +4,15 @@ import dataclasses
 import random
 from collections.abc import Callable, Mapping
 
-from tests.random_programs import chains, sharing, shortcuts, specials, structures, transformations
+from tests.random_programs import (
+    chains,
+    sharing,
+    shortcuts,
+    specials,
+    structures,
+    transformations,
+    writes,
+)
 from tests.random_programs.builder import Builder, Value
 from tests.random_programs.choices import Choose
 from tests.random_programs.subject import Program
@@ -34,6 +42,7 @@ FAMILIES = {
     "sharing": Family(sharing.STRUCTURES, share=4, transformed=35),
     "specials": Family(specials.STRUCTURES, share=4, transformed=35),
     "shortcuts": Family(shortcuts.STRUCTURES, share=2, transformed=35, backend="auto"),
+    "writes": Family(writes.STRUCTURES, share=4, transformed=30),
     "chains": Family(chains.STRUCTURES, share=6, transformed=55),
 }
 

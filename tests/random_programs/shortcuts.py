@@ -70,13 +70,16 @@ def picked_matrices(b: Builder) -> list[Value]:
 
 def thin_products(b: Builder) -> list[Value]:
     count, k, n = _extents(b, 3)
+    rows = (count, k), (count, n)
     outer = "jax.vmap(jnp.outer)({0}, {1})"
     template, shapes = b.pick((
-        (f"jnp.square({outer}).sum(0)", ((count, k), (count, n))),
-        (f"jnp.abs({outer}).sum((1, 2))", ((count, k), (count, n))),
-        ("(jnp.einsum('bk,bn->bkn', {0}, {1}) ** 2).sum(0)", ((count, k), (count, n))),
-        ("jnp.tanh(jnp.einsum('bk,bn->bkn', {0}, {1})).sum(0)", ((count, k), (count, n))),
+        (f"jnp.square({outer}).sum(0)", rows),
+        (f"jnp.abs({outer}).sum((1, 2))", rows),
+        ("(jnp.einsum('bk,bn->bkn', {0}, {1}) ** 2).sum(0)", rows),
+        ("jnp.tanh(jnp.einsum('bk,bn->bkn', {0}, {1})).sum(0)", rows),
         ("jnp.einsum('ni,cij,nj->nc', {0}, {1}, {0})", ((count, k), (n, k, k))),
+        ("jnp.exp(-(({0}[:, None, :3] - {0}[:, :3]) ** 2).sum(-1)) @ {1}", rows),
+        ("jnp.abs({0}[:, None, :4] * {0}[:, :4]).sum(-1) @ {1}[:, 0]", rows),
         ("jnp.einsum('bjd,bj->bd', {0}[{2}], {1})", ((24, k), (count, n))),
     ))  # fmt: skip
     return [b.let(template, *_matrices(b, *shapes), b.indices((count, n), 24))]

@@ -205,7 +205,7 @@ def block_scaled(b: Builder) -> list[Value]:
     return epilogue(b, b.let("({0} * {1} * {2}).sum(0)", y, *scales))
 
 
-def _group_sizes(b: Builder, groups: int, rows: int) -> Value:
+def group_sizes(b: Builder, groups: int, rows: int) -> Value:
     """Sizes of which some are zero. They may leave rows over, or claim more than there are."""
     cover = b.weighted({"all": 16, "fewer": 9, "more": 4, "none": 1})
     total = {"all": rows, "fewer": b.between(0, rows), "more": rows + 9, "none": 0}[cover]
@@ -225,7 +225,7 @@ def _ragged_operands(b: Builder, types: Types) -> tuple[Value, Value, Value]:
         x = gather_along(b, _activation(b, (max(1, b.extent()), k), types), 0, (m,))
     else:
         x = _activation(b, (m, k), types)
-    return x, _weight(b, (groups, k, n), types, k), _group_sizes(b, groups, m)
+    return x, _weight(b, (groups, k, n), types, k), group_sizes(b, groups, m)
 
 
 def ragged_rows(b: Builder) -> list[Value]:
@@ -258,7 +258,7 @@ def ragged_general(b: Builder) -> list[Value]:
         # JAX's ragged batch mode ignores the options, and any batch element outside the groups.
         types, sizes = dataclasses.replace(types, options=""), b.given([1, 0, 3], "i32")
     else:
-        sizes = _group_sizes(b, groups, rows)
+        sizes = group_sizes(b, groups, rows)
     x, w = _activation(b, lhs, types), _weight(b, rhs, types, rows)
     numbers = f"lax.RaggedDotDimensionNumbers({numbers})"
     template = f"lax.ragged_dot_general({{0}}, {{1}}, {{2}}, {numbers}{types.options})"

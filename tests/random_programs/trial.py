@@ -8,6 +8,7 @@ import warnings
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fusion
@@ -77,7 +78,7 @@ def _choosing(backend: str, seed: int):
         mock.patch.object(selections, "LEAST_GAIN", 0),
         mock.patch.object(ranking, "LEAST_GAIN", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
-        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0),
+        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
     ):
         yield
 
@@ -95,7 +96,7 @@ def _placed(program: Program):
 
 
 def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = True):
-    """The program's result on the host, and its `Reach`. `seed` picks the tilings and the parts.
+    """The program's result on the host, and its `Reach`. `seed` picks tilings, parts and donation.
 
     With `keeps_casts` XLA rounds wherever the program does, so a dropped cast is a kernel's fault.
     """
@@ -105,8 +106,10 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
 
-    def call(fn, args):
-        return jax.device_get(jax.jit(fn, compiler_options=options)(*args))
+    def call(fn, args, donates=False):
+        donated = tuple(range(len(args) * donates))
+        jitted = jax.jit(fn, donate_argnums=donated, compiler_options=options)
+        return jax.device_get(jitted(*map(jnp.copy, args) if donates else args))
 
     if backend == "widened":
         return call(widened(program.fn), program.args), Reach()
@@ -120,6 +123,7 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
         fuse = functools.partial(
             fusion.fuse, backend=backend, interpret=not on_gpu(), strict=strict
         )
-        result = call(program.under(fuse), args)
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        result = call(program.under(fuse), args, donates=seed % 4 < 3)
     kernels = sum(backend in ("auto", kernel.backend) for kernel in report.fusions)
     return result, Reach(kernels, len(report.declined), len(report.shortcuts))
