@@ -27,6 +27,7 @@ chain_p = Primitive("chain_fusion")
 chain_p.multiple_results = True
 # Fewer values than this fill a corner of one tile, and are not worth keeping out of memory.
 _FEWEST_SCORES = 1024
+_CHEAPER_TO_STORE = "its result is needed more than once, and is cheaper to store than to repeat"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,6 +122,9 @@ def _is_only_summed(product: Op) -> bool:
 def _family(
     plane: Plane, order: Order, witnessed: Mapping[Value, Value], observed: Observed
 ) -> Family:
+    stored = {sink.value for sink in plane.sinks if sink.is_store}
+    if stored and not _is_worth_repeating(plane):  # Most planes end here, before the costly part.
+        raise Refusal(_CHEAPER_TO_STORE)
     reading = Reading(plane, observed)
     gathered = Sweeps(reading, order, witnessed)
     if gathered.picks_by_maximum():
@@ -136,9 +140,8 @@ def _family(
     others = [op for op in others if _is_needed(op.output, replaced, loaded)]
     if others and not (_is_worth_repeating(plane) and all(map(_is_only_summed, others))):
         raise Refusal("another product that it meets is needed in memory too")
-    stored = {sink.value for sink in plane.sinks if sink.is_store}
-    if (len(sweeps) > 1 or stored) and not _is_worth_repeating(plane):
-        raise Refusal("its result is needed more than once, and is cheaper to store than to repeat")
+    if len(sweeps) > 1 and not _is_worth_repeating(plane):
+        raise Refusal(_CHEAPER_TO_STORE)
     links = []
     for sweep in sweeps:
         results = {

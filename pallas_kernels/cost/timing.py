@@ -13,7 +13,7 @@ from analysis.ir.gemm import Array, GemmFusion, Result
 from analysis.ir.index import Index
 from analysis.ir.nodes import Accumulator, Load
 from analysis.ir.terms import find
-from pallas_kernels.config import Config, TritonConfig
+from pallas_kernels.config import Config
 from pallas_kernels.device import Device
 from pallas_kernels.tiling import split_k
 from pallas_kernels.tiling.gemm_program import k_loops, nest
@@ -68,14 +68,15 @@ class Trips:
 
 
 def trips(fusion: GemmFusion, config: Config) -> Trips:
-    # The loops do not depend on the tile's rows and columns, so most configs share them.
-    return _trips(fusion, TritonConfig(128, 128, config.block_k, 1, split_k=config.split_k))
+    return _trips(fusion, config.block_k, config.split_k)
 
 
 @functools.lru_cache(maxsize=256)
-def _trips(fusion: GemmFusion, config: Config) -> Trips:
+def _trips(fusion: GemmFusion, block_k: int, split_k: int) -> Trips:
     """Interprets the kernel's loops. A product starts where its accumulator is set to zero."""
-    runs = list(executions(nest(fusion, k_loops(Schedule(fusion, config)), {})))
+    # The loops do not depend on the tile's rows and columns, so any tile serves.
+    schedule = Schedule(fusion, Config(128, 128, block_k, 1, split_k))
+    runs = list(executions(nest(fusion, k_loops(schedule), {})))
     first = Accumulator(fusion.accumulator, 0)
     return Trips(
         steps=sum(times for x, times in runs if isinstance(x, Contract) and x.target is first),
