@@ -17,7 +17,7 @@ from collections.abc import Collection, Mapping, Sequence
 from analysis import dtypes
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
-from analysis.rules import products, reductions, support
+from analysis.rules import elementwise, products, reductions, support
 from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 
@@ -29,6 +29,7 @@ _DUPLICATION_LIMIT = 2
 _MOST_OPERANDS = 32
 # The time of a product in f32 without the tensor cores, over that of one in 16 bits.
 _FULL_F32_SLOWDOWN = 14
+_FLOPS_AN_INSTRUCTION = 32  # What the tensor cores do while one thread runs one instruction.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Pass:
         reads: the stored arrays that it needs.
         writes: the arrays that it allocates.
         moved: its traffic to memory, in bytes.
+        arithmetic: its elementwise operations, over all elements.
     """
 
     op: Op
     reads: Collection[Value]
     writes: Sequence[Value]
     moved: int
+    arithmetic: int
 
 
 def size(value: Value) -> int:
@@ -85,7 +88,7 @@ def seconds(launch: Pass, device: Device) -> float:
     """By the roofline."""
     op, memory = launch.op, timing.xla_pass(launch.moved, device)
     if op.name not in products.NAMES:
-        return memory
+        return max(memory, launch.arithmetic * _FLOPS_AN_INSTRUCTION / device.flops)
     slowdown = min(getattr(value.dtype, "itemsize", 2) for value in op.inputs[:2]) / 2
     if slowdown >= 2 and "HIGHEST" in str(op.params.get("precision")):
         slowdown = _FULL_F32_SLOWDOWN
@@ -110,6 +113,7 @@ class _Scheduler:
                 self._users[value].append(op)
         # For a value that is not stored, the bytes that computing it reads from each that is.
         self._sources: dict[Value, dict[Value, int]] = {}
+        self._arithmetic: dict[Value, int] = {}  # Of those. It counts in their first user.
         # Fusions between two products that read one array are taken to merge, as a softmax's do.
         self._just_read: set[Value] = set()
 
@@ -148,17 +152,20 @@ class _Scheduler:
 
     def launch(self, op: Op, limits: Mapping[Value, int]) -> Pass | None:
         reads = self._reads(op, limits)
+        arithmetic = sum(self._arithmetic.pop(value, 0) for value in op.inputs)
+        if op.name in elementwise.TABLE and size(op.output):
+            arithmetic += op.output.size
         if self._stays_fused(op, reads):
-            self._sources[op.output] = reads
+            self._sources[op.output], self._arithmetic[op.output] = reads, arithmetic
             return None
         if not is_loop_work(op):
             self._just_read.clear()
         moved = sum(count for source, count in reads.items() if source not in self._just_read)
         if op.name in _IN_PLACE:
-            return Pass(op, reads, (), moved + max(map(size, op.inputs[1:])))
+            return Pass(op, reads, (), moved + max(map(size, op.inputs[1:])), arithmetic)
         if is_loop_work(op):
             self._just_read.update(reads)
-        return Pass(op, reads, op.outputs, moved + sum(map(size, op.outputs)))
+        return Pass(op, reads, op.outputs, moved + sum(map(size, op.outputs)), arithmetic)
 
 
 def passes(

@@ -247,3 +247,14 @@ def test_each_kernel_has_two_bars_and_its_scope_stays_text():
 )
 def test_a_product_left_for_its_cost_has_both_times_and_true_words(xla, kernel, words):
     assert words in chooser._not_worth_it(xla, kernel, 9e-5, "").why
+
+
+def test_work_on_an_array_that_is_never_stored_still_takes_time():
+    def kernel_matrix(x, v):
+        return jnp.exp(-jnp.abs(x[:, None] - x).sum(-1)) @ v
+
+    args = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(40000, 3), (40000,)])
+    report = fusion.explain(kernel_matrix, *args, device="h100", measure=False)
+    assert report.shortcuts and report.totals.peak_bytes < 16 << 20
+    instructions_a_second = 132 * 128 * 2e9
+    assert report.totals.seconds > 9 * 40000**2 / instructions_a_second
