@@ -65,6 +65,25 @@ def test_a_learnt_scale_and_a_bias(backend):
     harness.assert_right(gradients(fn), args, fused(*args))
 
 
+SLOPES = {
+    "for each head": lambda slope, gap: -slope[:, None, None] * gap,
+    "of the distance": lambda slope, gap: jnp.abs(gap).astype(F32) * slope.reshape(-1, 1, 1),
+    "shared": lambda slope, gap: slope[0] * jnp.minimum(gap, 9),
+}
+
+
+@pytest.mark.parametrize("bias", SLOPES.values(), ids=SLOPES)
+def test_the_gradient_of_a_learnt_slope_stores_no_scores(bias):
+    def fn(q, k, v, slope):
+        return mix(jax.nn.softmax(scores(q, k) + bias(slope / 64, gap(q, k))), v)
+
+    args = harness.arrays(qkv("2,2,", 70, 80, 16), "f32[2] bf16[2,2,70,16]")
+    harness.assert_right(gradients(fn), args, harness.fused(gradients(fn), "triton")(*args))
+    report = fusion.explain(gradients(fn), *args, backend="triton")
+    stored = [result.array.size for kernel in report.fusions for result in kernel.gemm.results]
+    assert len(report.fusions) == 3 and max(stored) == args[1].size
+
+
 def loss_of(fn):
     return lambda q, k, v: jnp.square(fn(q, k, v).astype(F32)).sum()
 
