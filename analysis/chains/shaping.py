@@ -133,6 +133,8 @@ class _Prologues:
         def is_light(op: Op) -> bool:
             large = {value for value in op.inputs if value.size >= op.output.size}
             is_local = op.name in elementwise.NAMES or op.name in ("broadcast_in_dim", "reshape")
+            if op.name == "convert_element_type" and op.inputs[0].nbytes < op.output.nbytes:
+                return True  # The narrow array is fewer bytes, whoever else wants the wide one.
             return is_local and _is_private(op) and (len(large) < 2 or op.output.size <= 1 << 24)
 
         return self._deepened(operand, ChainReader(self._reading, is_light, narrow_product))

@@ -15,7 +15,7 @@ from analysis.ir.gemm import GemmFusion, Loop, Result
 from analysis.ir.guard import Guard
 from analysis.ir.index import Index, Var, coordinate, substitute, unflatten
 from analysis.ir.nodes import Apply, Constant, Load, Node, Statistic, constant, convert, unwidened
-from analysis.ir.pointers import as_digits, digit_sizes, fragments
+from analysis.ir.pointers import Fragment, as_digits, digit_sizes, fragments
 from analysis.ir.terms import Term, find, rewrite
 
 _MAX_LOOPS = 8
@@ -23,7 +23,8 @@ _SHORT_RUN = 32  # Padding such a run to a tile would more than double the work.
 
 
 def improved(fusion: GemmFusion) -> GemmFusion:
-    for rule in (regroup_batch, batch_reduced_runs, batch_uneven_statistics, widen_fp8):
+    rules = regroup_batch, order_digits, batch_reduced_runs, batch_uneven_statistics, widen_fp8
+    for rule in rules:
         fusion = rule(fusion)
     return fusion
 
@@ -121,6 +122,52 @@ def regroup_batch(fusion: GemmFusion) -> GemmFusion:
     loops, results = substitute((loops, results), values)
     b, r, m, n = extents.values()
     return dataclasses.replace(fusion, loops=loops, results=results, b=b, r=r, m=m, n=n)
+
+
+def order_digits(fusion: GemmFusion) -> GemmFusion:
+    """Takes rows, and columns, in the order in which a transposed operand stores them.
+
+    Where an operand runs along neither k nor the minor digit of its rows, each element would cost a
+    whole sector. Any order of the rows serves the results, if they run along the columns.
+    """
+    for axis, side in (("m", "lhs"), ("n", "rhs")):
+        is_ragged = fusion.partition is not None and fusion.partition.axis == axis
+        if is_ragged or axis in dict(fusion.runs) or not _is_any_order_good(fusion, axis):
+            continue
+        if parts := _out_of_order(fusion, axis, side):
+            first = next(i for i, part in enumerate(parts) if part.stride == 1)
+            counts = [part.count for part in parts]
+            # The digits from that one up go below the others.
+            upper, lower = math.prod(counts[first:]), math.prod(counts[:first])
+            low, high = unflatten(coordinate(axis, upper * lower), (lower, upper))
+            loops, results = substitute((fusion.loops, fusion.results), {axis: high * lower + low})
+            fusion = dataclasses.replace(fusion, loops=loops, results=results)
+    return fusion
+
+
+def _out_of_order(fusion: GemmFusion, axis: str, side: str) -> tuple[Fragment, ...] | None:
+    """The digits of `axis`, if the largest array of an operand runs along one that is not minor."""
+    loads = [x for x in find(fusion.operands(side), Load) if x.address.names >= {axis, "k"}]
+    if not loads:
+        return None
+    largest = max(loads, key=lambda load: fusion.inputs[load.array].nbytes)
+    minor, *others = fragments(largest.address, axis, fusion.extents[axis]) or (None,)
+    if minor is None or minor.stride <= 1:
+        return None
+    is_long = any(part.stride == 1 and part.count >= _SHORT_RUN for part in others)
+    return (minor, *others) if is_long else None
+
+
+def _is_any_order_good(fusion: GemmFusion, axis: str) -> bool:
+    """Whether the epilogue neither reduces along `axis`, nor moves tiles that run along it."""
+    addresses = [write.address for result in fusion.results for write in result.writes]
+    layouts = [fragments(address, axis, fusion.extents[axis]) for address in addresses]
+    if not all(parts and all(part.stride for part in parts) for parts in layouts):
+        return False
+    addresses += (load.address for load in find(fusion.results, Load))
+    tiles = (address for address in addresses if address.names >= {"m", "n"})
+    layouts = [fragments(address, axis, fusion.extents[axis]) for address in tiles]
+    return all(parts and abs(parts[0].stride) != 1 for parts in layouts)
 
 
 def batch_reduced_runs(fusion: GemmFusion) -> GemmFusion:

@@ -64,6 +64,7 @@ def evaluate(fusion, inputs):
 UNAPPLIED = {
     "factor_scale": lambda operand: (operand, None),
     "regroup_batch": lambda fusion: fusion,
+    "order_digits": lambda fusion: fusion,
     "batch_reduced_runs": lambda fusion: fusion,
     "widen_fp8": lambda fusion: fusion,
     "split_loop": lambda loop: (loop,),
@@ -111,6 +112,23 @@ LAWS = {
     "summed_batch": Law("regroup_batch", lambda x, w: (x @ w).sum(0), "f32[3,2,3]~ f32[3,3,4]~"),
     "greatest_of_a_batch": Law(
         "regroup_batch", lambda x, w: (x @ w).max(0), "f32[3,2,3]~ f32[3,3,4]~", False
+    ),
+    "rows_transposed": Law(
+        "order_digits", lambda x, w: x.transpose(2, 1, 0) @ w, "f32[2,3,32] f32[2,4]~"
+    ),
+    "columns_transposed": Law(
+        "order_digits",
+        lambda x, w: (x @ w.transpose(0, 3, 1, 2).reshape(2, -1)).T,
+        "f32[5,2]~ f32[2,2,3,33]",
+    ),
+    "transposed_rows_summed_across": Law(
+        "order_digits", lambda x, w: (x.transpose(2, 1, 0) @ w).sum(2), "f32[2,3,32]~ f32[2,4]~"
+    ),
+    "transposed_rows_summed_away": Law(
+        "order_digits",
+        lambda x, w: (x.transpose(2, 1, 0) @ w).sum(1),
+        "f32[2,3,32]~ f32[2,4]~",
+        False,
     ),
     "runs_of_columns": Law(
         "batch_reduced_runs",

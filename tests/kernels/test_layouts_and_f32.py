@@ -69,6 +69,30 @@ def test_a_large_f32_layer_is_planned_on_that_route_and_compiles():
     assert compiled.memory_analysis().temp_size_in_bytes <= 1 << 20
 
 
+def after_a_triangle_update(x, w, residual):
+    y = jnp.einsum("cji,cd->ijd", x, w) + residual
+    return y, y.argmax(-1)
+
+
+TRANSPOSED = {
+    "by einsum": Case(after_a_triangle_update, "bf16[64,3,128]~2 bf16[64,72]~2 bf16[128,3,72]~2"),
+    "channels first": Case(
+        lambda x, w: x.transpose(0, 3, 2, 1) @ w, "bf16[2,64,3,128] bf16[64,72]"
+    ),
+    "under a prologue": Case(
+        lambda x, s, w: (jnp.swapaxes(x, 0, 2) * s) @ w, "f16[64,2,128] f16[128,2,1] f16[64,40]"
+    ),
+}
+
+
+@each(TRANSPOSED)
+def test_rows_are_taken_in_the_order_in_which_an_operand_stores_them(case):
+    case.check("triton")
+    kernel = case.check("mosaic", config={"block_m": 128, "block_n": 64, "swap": False}).kernel
+    (stretch,) = backends.build(kernel.gemm, kernel.config, kernel.device).plan.stretches
+    assert kernel.arguments.index(0) in [tile.array for tile in stretch.tiles]
+
+
 def by_rows(x, codes, zero, scale):
     """An [n, k] weight with an integer zero point and a scale for each group of k."""
     grouped = codes.reshape(*scale.shape, -1).astype(jnp.int8) - zero[..., None].astype(jnp.int8)

@@ -20,6 +20,8 @@ from pallas_kernels.tiling.tiler import lanes_of
 
 # Instructions' worth of time for one element.
 _GATHER = 20  # Of an operand, from global memory.
+# If no neighbour shares its sector. L1 takes a cycle for it, in which an SM issues for 128 threads.
+_LONE_GATHER, _SECTOR = 128, 32
 _LOOKUP = 5  # From a table so small that a warp reads it in one access.
 _SHARED_LOAD, _STORE = 1.5, 1.5
 _MERGING_ROWS = 4  # Of a sum by key: a load, a sum, a select and the atomic.
@@ -72,7 +74,10 @@ def _reading(load: Load, fusion: GemmFusion) -> float:
     if isinstance(load, TileLoad):
         return _SHARED_LOAD
     is_table = fusion.inputs[load.array].nbytes <= LINE and find(load.address, Read)
-    return _LOOKUP if is_table else _GATHER
+    if is_table:
+        return _LOOKUP
+    steps = (load.address.part(lane).alignment * load.dtype.itemsize for lane in lanes_of(load))
+    return _LONE_GATHER if min(steps) >= _SECTOR else _GATHER
 
 
 def _prologue(operands: set[Operand], stretch: Stretch, fusion: GemmFusion) -> float:
