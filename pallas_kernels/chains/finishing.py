@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -26,17 +27,22 @@ def without_kernel(chain: Chain, inputs: Sequence[jax.Array]) -> list[jax.Array]
     return _results(chain, Dense(chain.extents, inputs))
 
 
+def _folded(op: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """A reduction of the first axis, as elementwise work: XLA ends a launch at each `reduce`."""
+    return functools.reduce(op, jnp.unstack(x))
+
+
 def _combined(total: Total, parts: dict[Total, jax.Array]) -> jax.Array:
     """A total, from those of the blocks that shared its columns, which lie along axis 0."""
     if total.op != "add":
-        return parts[total].max(0)
+        return _folded(jnp.maximum, parts[total])
     terms = parts[total]
     for decay in find(total.weight, Decay):
         (tops,) = (x for t, x in parts.items() if t.op == "max" and t.weight is decay.value)
-        behind = finite_or_zero(tops) - finite_or_zero(tops.max(0, keepdims=True))
+        behind = finite_or_zero(tops) - finite_or_zero(_folded(jnp.maximum, tops)[None])
         # A block that saw only minus infinity has a sum of zero, which must stay zero.
         terms *= jnp.where(tops == -jnp.inf, 0, jnp.exp(decay.slope * behind))
-    return terms.sum(0)
+    return _folded(jnp.add, terms)
 
 
 def run(built: ChainProgram, launch: Launch, inputs: Sequence[jax.Array]) -> list[jax.Array]:
