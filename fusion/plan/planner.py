@@ -67,6 +67,23 @@ def _with_reasons(fused: Fused[Choice], unchained: Mapping[Op, Refusal]) -> Fuse
     return dataclasses.replace(fused, stops=stops)
 
 
+def _declined_with_reasons(
+    declined: Sequence[Reason], unchained: Mapping[Op, Refusal]
+) -> list[Reason]:
+    """A product left to XLA whose result is scores, with why it starts no chain either."""
+    refusals = {
+        (str(op), op.line): refusal
+        for op, refusal in unchained.items()
+        if op.output.size > sum(value.size for value in op.inputs)
+    }
+    found = []
+    for reason in declined:
+        refusal = refusals.get((reason.operation, reason.source))
+        why = f"{reason.why}; it starts no chain, since {refusal.why}" if refusal else reason.why
+        found.append(dataclasses.replace(reason, why=why))
+    return found
+
+
 @contextlib.contextmanager
 def collecting_later() -> Iterator[None]:
     """Pauses Python's cycle collector.
@@ -135,6 +152,7 @@ def make_plan(
         given = [graph.inputs[i] for i in donated]
         fused, declined = fuse_products(graph, guarded, decided, given)
         fused = [_with_reasons(x, unchained) for x in fused]
+        declined = _declined_with_reasons(declined, unchained)
         plan = Plan(graph, fused, declined, taken + looped, chains, bool(looped))
         if taken and not (fused or chains or looped):  # The idioms only serve kernels.
             graph, taken = shortened()

@@ -258,3 +258,14 @@ def test_work_on_an_array_that_is_never_stored_still_takes_time():
     assert report.shortcuts and report.totals.peak_bytes < 16 << 20
     instructions_a_second = 132 * 128 * 2e9
     assert report.totals.seconds > 9 * 40000**2 / instructions_a_second
+
+
+def test_scores_that_xla_keeps_say_why_they_are_no_chain():
+    def hard_attention(q, k, v):
+        s = q @ k.T
+        return (s == s.max(1, keepdims=True)).astype(v.dtype) @ v
+
+    args = [jax.ShapeDtypeStruct((128, 16), jnp.bfloat16)] * 3
+    with chooser.choose_with(lambda ranked: next(c for c in ranked if c.config is None)):
+        first, _ = fusion.explain(hard_attention, *args, device="h100", measure=False).declined
+    assert "no chain, since its result is compared with its own maximum" in first.why
