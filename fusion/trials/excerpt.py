@@ -160,6 +160,11 @@ class Excerpt:
         self._makers = {value: op for op in self.ops for value in op.outputs}
         read = dict.fromkeys(value for op in self.ops for value in op.inputs)
         self.inputs = [v for v in read if v not in self._makers and not _is_literal(v)]
+        # XLA's side runs the program as written, as it would if no kernel took an idiom's form.
+        at_hand = {*self._makers, *read}
+        self._restated = [
+            x for x in graph.tentative if x.result in self._makers and at_hand.issuperset(x.args)
+        ]
 
         # What must be in memory afterwards, and what later operations could compute again.
         self._stored: set[Value] = set()
@@ -246,11 +251,18 @@ class Excerpt:
             def read(values: Sequence[Value]) -> list[jax.Array]:
                 return [known.get(value, value.constant) for value in values]
 
-            def compute(values: Sequence[Value]) -> list[jax.Array]:
-                for op in self._needed(values, known):
+            def run(ops: Sequence[Op]) -> None:
+                for op in ops:
                     known.update(zip(op.outputs, _bind(op, read(op.inputs)), strict=True))
+
+            def compute(values: Sequence[Value]) -> list[jax.Array]:
+                run(self._needed(values, known))
                 return read(values)
 
+            for restated in () if alternative else self._restated:
+                compute(restated.args)
+                run(restated.written)
+                known[restated.result] = known[restated.written[-1].output]
             if alternative:
                 operands = map(jax.numpy.asarray, compute(alternative.inputs))
                 known.update(zip(alternative.outputs, alternative.call(*operands), strict=True))

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import fusion
+from analysis import idioms
 from analysis.program.graph import Graph
 from fusion import compat, stopwatch, targets
 from fusion.plan import overall, referee, tuning_cache
@@ -89,6 +90,21 @@ def excerpt_of(fn, *args, product=0, donated=()):
     graph = Graph(jax.make_jaxpr(fn)(*args))
     core = [op for op in graph.ops if "dot" in op.name][product]
     return Excerpt(graph, [core], [graph.inputs[i] for i in donated])
+
+
+def test_xla_is_timed_on_the_program_as_written_and_not_on_an_idiom():
+    def adapted(x, w, h, b):
+        return jax.nn.relu(x @ w + h @ b)
+
+    args = harness.arrays("bf16[8,32]~2 bf16[32,16]~2 bf16[8,4]~2 bf16[4,16]~2")
+    graph = Graph(jax.make_jaxpr(adapted)(*args))
+    idioms.restate(graph)
+    (joined,) = (op for op in graph.ops if op.name == "dot_general")
+    excerpt = Excerpt(graph, [joined])
+    inputs = [args[graph.inputs.index(value)] for value in excerpt.inputs]
+    text = str(jax.make_jaxpr(excerpt.program(None))(*inputs))
+    assert text.count("dot_general") == 2 and "concatenate" not in text
+    harness.assert_same(excerpt.program(None)(*inputs), [harness.on_cpu(adapted, *args)])
 
 
 def test_the_fastest_kernel_wins_and_is_never_timed_again(watch, cache, monkeypatch, capsys):
