@@ -51,13 +51,18 @@ def _integer_range(node: Node) -> tuple[int, int] | None:
 
 
 def widen_codes_first(operand: Node) -> Node:
-    """Subtracts an integer zero point after the cast to a float, where that is exact.
+    """Casts codes straight to a float, and subtracts a zero point there, where that is exact.
 
     Codes widen two at a time as they are loaded, and any other integer one at a time.
     """
 
     def rule(term: Term) -> Node | None:
         match term:
+            case Apply(target, "convert", (Apply(_, "convert") as widened,)):
+                stored = unwidened(widened)
+                is_code = isinstance(stored, Load) and not dtypes.is_float(widened.dtype)
+                if is_code and dtypes.is_float(target) and dtypes.holds(target, stored.dtype):
+                    return convert(stored, target)
             case Apply(target, "convert", (Apply(source, "add" | "sub" as op, (x, y)),)):
                 if (
                     not dtypes.is_float(target)

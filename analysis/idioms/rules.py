@@ -12,7 +12,7 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.idioms import routing, rows, scatters, sums
+from analysis.idioms import nibbles, routing, rows, scatters, sums
 from analysis.idioms.matching import (
     Replacement,
     feeds_product,
@@ -61,6 +61,7 @@ _RULES = {
     "dot_general": _scaling,
     "slice": _slice,
     "scatter": scatters.last_wins,
+    **dict.fromkeys(nibbles.ENDINGS, nibbles.unpacked),
     **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
 }
 
@@ -68,6 +69,8 @@ _RULES = {
 # Sums are left as they are written until chains, which carry them online, have chosen.
 AFTER_CHAINS = frozenset({"reduce_sum", *sums.ADDITIONS})
 BEFORE_CHAINS = frozenset({*_RULES, "sort", "scatter-add"}) - AFTER_CHAINS
+# The other rules help XLA too.
+_FOR_KERNELS = AFTER_CHAINS | {"gather", "scatter", *nibbles.ENDINGS}
 
 
 def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHAINS) -> None:
@@ -93,7 +96,7 @@ def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHA
         if found:
             (fn, args), first_new = found, len(graph.ops)
             (result,) = graph.trace(op, fn, *args)
-            if op.name in (*AFTER_CHAINS, "gather", "scatter"):  # The other rules help XLA too.
+            if op.name in _FOR_KERNELS:
                 new = graph.ops[first_new:]
                 graph.tentative.append(Restatement(args, spelling(op, args), new, result))
             graph.replace(op.output, result)

@@ -68,7 +68,7 @@ def _find_obstacle(op: Op) -> Refusal | None:
     ) is not None:
         return Refusal("it asks for a particular accuracy or result type")
     if op.name == "bitcast_convert_type" and op.inputs[0].shape != op.output.shape:
-        return Refusal("it changes the width of elements", "unpack with shifts and masks")
+        return Refusal("it changes the width of elements, so the kernel gets XLA's view of it")
     if op.name == "reduce_precision" and op.output.dtype in compat.REDUCED_AS_F16:
         info = jnp.finfo(op.output.dtype)
         if (op.params["exponent_bits"], op.params["mantissa_bits"]) == (info.nexp, info.nmant):

@@ -119,6 +119,8 @@ class _Scheduler:
 
     def _is_free(self, op: Op) -> bool:
         """Whether its result is the same memory, as far as its users are concerned."""
+        if op.name == "bitcast_convert_type":
+            return True
         if op.name in _VIEWS or (op.name == "transpose" and op.inputs[0] in self._products):
             return True
         is_widening = op.name == "convert_element_type" and size(op.output) >= size(op.inputs[0])

@@ -47,12 +47,15 @@ def dequantised(x, w):
     return x @ w.astype(x.dtype)
 
 
-def unpacked_by_bitcast(x, w):
-    return x @ lax.bitcast_convert_type(w, jnp.uint4).reshape(256, -1).astype(x.dtype)
+def windows_set(**options):
+    def fn(x, w):
+        dims = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+        starts = jnp.abs(x[:2, :1]).astype(jnp.int32)
+        return lax.scatter(
+            jnp.tile(w, (2, 1)), starts, (x @ w).reshape(2, 128, 256), dims, **options
+        )
 
-
-def unpacked_by_shifts(x, w):
-    return x @ jnp.stack([w & 15, w >> 4], -1).reshape(256, -1).astype(x.dtype)
+    return fn
 
 
 REMEDIES = {
@@ -82,10 +85,7 @@ REMEDIES = {
         Attempt(dequantised, (BF16, "float8_e4m3fn"), device=A100),
         Attempt(dequantised, (BF16, "int8"), device=A100),
     ),
-    "unpack with shifts and masks": (
-        Attempt(unpacked_by_bitcast, (BF16, "uint8")),
-        Attempt(unpacked_by_shifts, (BF16, "uint8")),
-    ),
+    "pass unique_indices=True": (Attempt(windows_set()), Attempt(windows_set(unique_indices=True))),
 }
 
 
