@@ -33,8 +33,9 @@ from pallas_kernels.triton import launch
 # Chains must be expected to take at most this share of the time of one kernel for each product,
 # which is an estimate that errs on the fast side.
 _MARGIN, _OTHER_GPUS_MARGIN = 0.98, 0.6
-# To keep so many scores out of memory, chains get a trial though they may be this much slower.
-_HUGE, _WORTH_A_TRIAL = 1 << 26, 1.5
+# To keep more scores out of memory than L2 holds, chains get a trial though they may be this much
+# slower than that estimate.
+_HUGE, _WORTH_A_TRIAL = 1 << 24, 1.5
 _MOST_RANKED = 3  # For each back end.
 
 type Ranking = list[tuple[ChainConfig, float]]

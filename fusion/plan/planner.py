@@ -30,6 +30,7 @@ from fusion.primitives.grouped import grouped_dot
 from fusion.targets import Target
 
 _PROGRAM: contextvars.ContextVar[core.Jaxpr] = contextvars.ContextVar("program")
+_NO_CHAIN = "{}; the product starts no chain, since {}"
 
 
 @contextlib.contextmanager
@@ -58,11 +59,19 @@ class Plan:
         return bool(self.fused or self.chains or self.shortcuts)
 
 
+def _makes_scores(product: Op) -> bool:
+    return product.output.size > sum(value.size for value in product.inputs)
+
+
 def _with_reasons(fused: Fused[Choice], unchained: Mapping[Op, Refusal]) -> Fused[Choice]:
     """A fusion that stops at the next product, with why the two are not one chain."""
     refusal = unchained.get(fused.product)
-    later = (op for op, _ in fused.stops if set(op.outputs).isdisjoint(fused.inputs))
+    later = [op for op, _ in fused.stops if set(op.outputs).isdisjoint(fused.inputs)]
     reasons = {op: refusal for op in later if refusal and op.name in products.NAMES}
+    if refusal and later and not reasons and _makes_scores(fused.product):
+        # A softmax stands between the two, so the kernel stops before the next product.
+        own = dict(fused.stops)[later[0]]
+        reasons[later[0]] = Refusal(_NO_CHAIN.format(own.why, refusal.why), refusal.remedy)
     stops = tuple((op, reasons.get(op, why)) for op, why in fused.stops)
     return dataclasses.replace(fused, stops=stops)
 
@@ -71,15 +80,11 @@ def _declined_with_reasons(
     declined: Sequence[Reason], unchained: Mapping[Op, Refusal]
 ) -> list[Reason]:
     """A product left to XLA whose result is scores, with why it starts no chain either."""
-    refusals = {
-        (str(op), op.line): refusal
-        for op, refusal in unchained.items()
-        if op.output.size > sum(value.size for value in op.inputs)
-    }
+    refusals = {(str(op), op.line): why for op, why in unchained.items() if _makes_scores(op)}
     found = []
     for reason in declined:
         refusal = refusals.get((reason.operation, reason.source))
-        why = f"{reason.why}; it starts no chain, since {refusal.why}" if refusal else reason.why
+        why = _NO_CHAIN.format(reason.why, refusal.why) if refusal else reason.why
         found.append(dataclasses.replace(reason, why=why))
     return found
 

@@ -12,6 +12,7 @@ from jax.extend import core, source_info_util
 from analysis import api
 from analysis.chains.driver import chain_p
 from analysis.grow.driver import Fused, reason
+from analysis.ir.chain import Chain
 from analysis.program import places
 from analysis.program.graph import Graph, Op, Value
 from analysis.program.walk import bodies, has_products, walk
@@ -243,7 +244,10 @@ class Ledger:
             walk(top, visit)
             xla_peak = _peak_bytes(plain)
         gain = sum(f.runs * (f.times[1] - f.times[0]) for f in self.fusions)
-        if self.shortcuts:  # The plans no longer hold all of the work that was written.
+        # The plans no longer hold the work that a shortcut saves. And an unmeasured chain was
+        # judged against the best that separate kernels could do, which XLA is far from.
+        chained = [f for f in self.fusions if isinstance(f.gemm, Chain)]
+        if self.shortcuts or not all(f.measured for f in chained):
             launches = ((_runs(around), each) for _, around, found in plain for each in found)
             written = sum(
                 runs * traffic.seconds(launch, self.device)

@@ -126,12 +126,19 @@ def _work(chain: Chain) -> tuple[float, int]:
 
 
 @functools.lru_cache(maxsize=256)
+def _table(chain: Chain, block_m: int, block_n: int) -> TileTable | None:
+    if chain.keeps_n or chain.n <= block_n:
+        return None
+    totals = find(lowered_writes(chain), Total)
+    return TileTable(chain, totals, ChainConfig("", block_m, block_n, 1))
+
+
 def skipped_share(chain: Chain, block_m: int, block_n: int) -> float | None:
     """The share of the tiles that a kernel does not visit, or None if data decides."""
-    if chain.keeps_n or chain.n <= block_n:
+    table = _table(chain, block_m, block_n)
+    if table is None:
         return 0.0
-    totals = find(lowered_writes(chain), Total)
-    return TileTable(chain, totals, ChainConfig("", block_m, block_n, 1)).skipped_share
+    return table.skipped_share if table.is_static else None
 
 
 def least_bytes(chain: Chain) -> int:
@@ -146,7 +153,7 @@ def slowdown(chain: Chain) -> int:
 
 
 def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
-    """Where data decides which tiles are skipped, it assumes that none is."""
+    """It counts on no data to hide tiles, only on masks of positions."""
     m, n, backend = config.block_m, config.block_n, config.backend
     count, exponentials = _work(chain)
     depth = chain.flops / chain.scores * slowdown(chain)
@@ -161,7 +168,8 @@ def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     step *= 1 + 0.01 / config.stages
     shares = ceil_div(chain.n, n) if chain.keeps_n else config.split
     tiles = chain.b * ceil_div(chain.m, m) * shares
-    steps = chain.r * ceil_div(chain.n, n) / shares * (1 - (skipped_share(chain, 128, 128) or 0))
+    table = _table(chain, 128, 128)
+    steps = chain.r * ceil_div(chain.n, n) / shares * (1 - (table.skipped_share if table else 0))
     cycles = math.ceil(tiles / device.cores) * (steps * step + _TILE_CYCLES)
     compute = cycles * _FLOPS * device.cores / device.flops
     memory = least_bytes(chain) / (0.9 * device.bandwidth)

@@ -53,6 +53,7 @@ class TileTable:
 
     Attributes:
         assumed: the conditions that interior tiles need not compute, with their values.
+        is_static: whether no data decides the kinds of its tiles.
         digits: the digits of the batch that have tables of their own.
         rows: the rows of each such table. It is 1 if all tiles of rows visit the same tiles.
     """
@@ -73,7 +74,7 @@ class TileTable:
         scores = [*self.assumed, *self._slopes, *(value for value, _, _ in exponentials)]
         data = [x for x in _loads_beside_products(scores) if is_worth_reading(x, chain)]
         self._is_masked = bool(self.assumed or data)
-        self._is_static = not data
+        self.is_static = not data
 
         self._tiles = ceil_div(chain.m, config.block_m), ceil_div(chain.n, config.block_n)
         varying = frozenset().union(*(x.names for x in (*data, *self.assumed)))
@@ -96,7 +97,7 @@ class TileTable:
         blocks = {"m": self._config.block_m, "n": self._config.block_n}
         bounds = Intervals(self._chain, blocks, self.digits, inputs, xp)
         conditions: Mapping[Node, bool] = self.assumed | dict.fromkeys(self._bounded, True)
-        if self._is_static:
+        if xp is np:
             conditions = self.assumed
             for shift, limit in self._limits.items():
                 bounds.assume(shift, -limit, limit)
@@ -117,19 +118,17 @@ class TileTable:
         return xp.broadcast_to(kinds, (*self.digits.values(), self.rows, self._tiles[1]))
 
     @functools.cached_property
-    def skipped_share(self) -> float | None:
-        """None where data decides. Shifts are taken to be within their bound."""
+    def skipped_share(self) -> float:
+        """Whatever the data, which may hide more. Shifts are taken to be within their bound."""
         if not self._is_masked:
             return 0.0
-        if not self._is_static:
-            return None
         with np.errstate(all="ignore"):
             return float(np.mean(self._kinds((), np) == 2))
 
     def compute(self, inputs: Sequence[jax.Array]) -> jax.Array:
         split = self._config.split
         with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"):
-            if not self._is_static:
+            if not self.is_static:
                 with jax.numpy_dtype_promotion("standard"):
                     kinds, balance = self._kinds(inputs, jnp), self._chain.n >= _WORTH_SORTING
                     return jnp.asarray(_table(kinds, split, jnp, balance), I32)

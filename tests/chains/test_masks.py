@@ -102,3 +102,18 @@ def test_a_trap_of_attention_kernels(name, backend):
         lowered = harness.fused(fn, backend).lower(*args)
     assert "chain_" in lowered.as_text(debug_info=True)
     harness.assert_right(fn, args, lowered.compile()(*args))
+
+
+def test_the_cost_of_a_chain_counts_on_a_window_though_data_masks_it_too():
+    def seconds(mask):
+        def fn(q, k, v, valid):
+            return mix(jax.nn.softmax(jnp.where(mask(gap(q, k), valid), scores(q, k), -1e30)), v)
+
+        x = jax.ShapeDtypeStruct((8, 8192, 64), jnp.bfloat16)
+        args = x, x, x, jax.ShapeDtypeStruct((8192,), bool)
+        (kernel,) = fusion.explain(fn, *args, device="h100", measure=False).fusions
+        assert kernel.skipped is None
+        return kernel.seconds
+
+    windowed = seconds(lambda gap, valid: valid & (gap >= 0) & (gap < 512))
+    assert windowed < seconds(lambda gap, valid: valid) / 4
