@@ -13,6 +13,7 @@ from jax.extend import core
 from analysis import idioms
 from analysis.grow import reuse
 from analysis.grow.driver import Decision, Fused, fuse_products, reason
+from analysis.idioms.matching import history
 from analysis.ir import pointers
 from analysis.ir.chain import Chain
 from analysis.ir.gemm import Array, GemmFusion
@@ -161,7 +162,7 @@ def describe[T](fused: Fused[T], arguments: Sequence[Value]) -> dict[str, Any]:
         "scope": str(fused.product.source.name_stack),
         "gemm": reuse.in_place(fused.decision.growth.fusion, fused.reuses),
         "absorbed": tuple(op.name for op in fused.absorbed),
-        "arguments": tuple(place.get(value) for value in fused.inputs),
+        "arguments": tuple(place.get(history(v, "bitcast_convert_type")[0]) for v in fused.inputs),
         "stops": tuple(reason(op, why) for op, why in fused.stops),
     }
 

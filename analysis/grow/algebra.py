@@ -43,11 +43,11 @@ def factor_scale(operand: Node) -> tuple[Node, Node | None]:
 
 
 def _integer_range(node: Node) -> tuple[int, int] | None:
-    """The bounds of an integer that is a constant, or is read as it is stored."""
+    """The bounds of an integer: a constant's value, or those of the type that it was made in."""
     node = unwidened(node)
     if isinstance(node, Constant):
         return node.value, node.value
-    return dtypes.limits(node.dtype) if isinstance(node, Load) and node.dtype != BOOL else None
+    return dtypes.limits(node.dtype) if node.dtype != BOOL else None
 
 
 def widen_codes_first(operand: Node) -> Node:
@@ -60,7 +60,7 @@ def widen_codes_first(operand: Node) -> Node:
         match term:
             case Apply(target, "convert", (Apply(_, "convert") as widened,)):
                 stored = unwidened(widened)
-                is_code = isinstance(stored, Load) and not dtypes.is_float(widened.dtype)
+                is_code = stored is not widened and not dtypes.is_float(widened.dtype)
                 if is_code and dtypes.is_float(target) and dtypes.holds(target, stored.dtype):
                     return convert(stored, target)
             case Apply(target, "convert", (Apply(source, "add" | "sub" as op, (x, y)),)):

@@ -1,26 +1,33 @@
-"""Nibbles that shifts and masks take out of words, in order, are those words seen as 4-bit codes.
+"""Nibbles that shifts and masks take out of words, in order, are 4-bit codes.
 
-XLA passes that view for nothing, and a kernel widens such codes several at a time. The rule follows
-each bit through the integer operations, so their spelling does not matter.
+Along the last axis they are a view of the words, which XLA passes for nothing. Along another they
+get one spelling, a shift and a cast. Either way a kernel can widen several at a time. The rule
+follows each bit through the integer operations, so how the program spells them does not matter.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import BOOL, I4, U4, U32, DType
 from analysis.idioms.matching import CAST, DEPTH, Replacement, cone, feeds_product, tabulate
+from analysis.ir.index import Index
+from analysis.ir.nodes import Apply, Constant, Load, Position
+from analysis.ir.terms import Term
 from analysis.program.graph import Op, Value
 
 _SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 _JOINS = ("stack", "concatenate")
+_EXPANSIONS = ("reshape", "broadcast_in_dim")
 ENDINGS = ("and", *_SHIFTS[1:], *_JOINS)
 _WIDEST = 32
 
@@ -30,10 +37,11 @@ type _Bits = tuple[int | None, ...]
 
 @dataclasses.dataclass(frozen=True)
 class _Fields:
-    """A value with one number for each of `words`, or with several along a new last axis."""
+    """A value with one number for each of `words`, or with several along a new `axis`."""
 
     words: Value
     numbers: tuple[_Bits, ...]
+    axis: int | None = None
 
 
 def _is_integer(dtype: DType) -> bool:
@@ -57,63 +65,82 @@ def _applied(op: Op, bits: _Bits, constant: int) -> _Bits:
     return own[amount:] + (own[-1] if op.name == "shift_right_arithmetic" else None,) * amount
 
 
-def _constants(value: Value) -> list[int] | None:
-    """The numbers of a constant that varies at most along its last axis."""
+def _constants(value: Value, axis: int | None) -> list[int] | None:
+    """The numbers of a constant that varies at most along `axis`."""
     if value.scalar is not None:
         return [int(value.scalar)]
     ops, leaves = cone(value)
-    if value.size > _WIDEST or value.shape[-1:] not in ((), (value.size,)):
+    length = value.shape[axis] if axis is not None and axis < len(value.shape) else 1
+    if value.size > _WIDEST or value.size != length:
         return None
     if not all(isinstance(leaf.constant, np.ndarray) for leaf in leaves):
         return None
     return tabulate(ops, {leaf: np.asarray(leaf.constant) for leaf in leaves}, value).tolist()
 
 
+def _joined(op: Op, first: _Fields, depth: int) -> _Fields | None:
+    parts = [first, *(_fields(value, depth) for value in op.inputs[1:])]
+    axis = op.params["axis" if op.name == "stack" else "dimension"]
+    wanted = None if op.name == "stack" else axis
+    if not all(part and part.words is first.words and part.axis == wanted for part in parts):
+        return None
+    return _Fields(first.words, tuple(bits for x in parts if x for bits in x.numbers), axis)
+
+
+def _expanded(op: Op, found: _Fields) -> _Fields | None:
+    """With the new axis that `op` adds, if that is all it does."""
+    shape, old = op.output.shape, found.words.shape
+    if found.axis is not None or op.params.get("dimensions"):
+        return None
+    for axis in reversed(range(len(shape))):
+        others = tuple(d for d in range(len(shape)) if d != axis)
+        keeps_order = tuple(op.params.get("broadcast_dimensions", others)) == others
+        if shape == (*old[:axis], 1, *old[axis:]) and keeps_order:
+            return dataclasses.replace(found, axis=axis)
+    return None
+
+
+def _cast(op: Op, found: _Fields) -> _Fields | None:
+    source, target = op.inputs[0].dtype, op.output.dtype
+    # A float of 16 bits holds any nibble, but would read a u32's top bit as no sign.
+    is_exact = dtypes.bits(target) >= 16 and source != U32
+    return found if _is_integer(source) and (_is_integer(target) or is_exact) else None
+
+
+def _masked_or_shifted(op: Op, found: _Fields, other: Value) -> _Fields | None:
+    if not (constants := _constants(other, found.axis)):
+        return None
+    count = max(len(found.numbers), len(constants))
+    pairs = zip(itertools.cycle(found.numbers), itertools.cycle(constants))
+    numbers = tuple(_applied(op, *pair) for pair in itertools.islice(pairs, count))
+    return dataclasses.replace(found, numbers=numbers)
+
+
 def _through(op: Op, depth: int) -> _Fields | None:
     """The fields of an operation's result, from those of its operands."""
-    first, *others = op.inputs
-    if op.name == "and" and _constants(first):
-        first, others = others[0], [first]
-    if (found := _fields(first, depth - 1)) is None:
-        return None
-    shape, dtype, numbers = found.words.shape, op.output.dtype, found.numbers
-    if op.output.shape not in (shape, (*shape, *op.output.shape[-1:])):
+    operands = sorted(op.inputs, key=lambda v: v.size, reverse=True)
+    first, *others = operands if op.name == "and" else op.inputs
+    if (found := _fields(first, depth)) is None:
         return None
     if op.name in _JOINS:
-        parts = [found, *(_fields(value, depth - 1) for value in others)]
-        axis = op.params["axis" if op.name == "stack" else "dimension"]
-        if axis != len(shape) or not all(part and part.words is found.words for part in parts):
-            return None
-        numbers = tuple(bits for part in parts if part for bits in part.numbers)
-    elif op.name == "reshape" or op.name == "broadcast_in_dim":
-        kept = op.params.get("broadcast_dimensions") or op.params.get("dimensions")
-        if op.output.size != first.size or tuple(kept or ()) not in ((), tuple(range(len(shape)))):
-            return None
+        found = _joined(op, found, depth)
+    elif op.name in _EXPANSIONS:
+        found = _expanded(op, found)
     elif op.name == CAST:
-        # A float of 16 bits holds any nibble, but would read a u32's top bit as no sign.
-        is_exact = dtypes.bits(dtype) >= 16 and first.dtype != U32
-        if not _is_integer(first.dtype) or not (_is_integer(dtype) or is_exact):
-            return None
-    elif not (constants := _constants(others[0])):
-        return None
-    elif len(constants) > 1 and len(op.output.shape) == len(shape):
-        return None  # They vary from word to word.
+        found = _cast(op, found)
     else:
-        places = range(max(len(numbers), len(constants)))
-        numbers = tuple(
-            _applied(op, numbers[i % len(numbers)], constants[i % len(constants)]) for i in places
-        )
-    if _is_integer(dtype):
-        numbers = tuple(_extended(bits, dtype) for bits in numbers)
-    return _Fields(found.words, numbers)
+        found = _masked_or_shifted(op, found, *others)
+    if found is None or not _is_integer(dtype := op.output.dtype):
+        return found
+    return dataclasses.replace(found, numbers=tuple(_extended(x, dtype) for x in found.numbers))
 
 
 def _fields(value: Value, depth: int = DEPTH) -> _Fields | None:
     op = value.op
     if value.dtype not in dtypes.NAMES:
         return None
-    if op and op.name in (*ENDINGS, "shift_left", CAST, "reshape", "broadcast_in_dim"):
-        return _through(op, depth) if depth else None
+    if op and op.name in (*ENDINGS, "shift_left", CAST, *_EXPANSIONS):
+        return _through(op, depth - 1) if depth else None
     if not _is_integer(value.dtype) or not value.shape or dtypes.bits(value.dtype) < 8:
         return None
     return _Fields(value, (_extended(range(_WIDEST), value.dtype),))
@@ -150,15 +177,39 @@ def _viewed(
     return view.astype(result.dtype)
 
 
+def _shifted(codes: DType, axis: int, result: Value, words: jax.Array) -> jax.Array:
+    """The spelling that `as_nibble` reads back."""
+    repeated = jnp.broadcast_to(jnp.expand_dims(words, axis), result.shape)
+    places = lax.broadcasted_iota(np.int32, result.shape, axis)
+    amounts = lax.mul(places, np.int32(4)).astype(words.dtype)
+    return lax.shift_right_logical(repeated, amounts).astype(codes).astype(result.dtype)
+
+
+def as_nibble(codes: Term) -> tuple[Load, Index] | None:
+    """The word that a kernel takes a 4-bit code from, and which of its nibbles that is."""
+    match codes:
+        case Apply(kind, "convert", (Apply(_, "shift_right_logical", (Load() as word, amount)),)):
+            if isinstance(amount, Apply) and amount.op == "convert":
+                amount = amount.args[0]
+        case _:
+            return None
+    match amount:
+        case Apply(_, "mul", (Position(_, place), Constant(value=4))) if kind in (U4, I4):
+            return word, place
+    return None
+
+
 def unpacked(op: Op) -> Replacement:
     result = op.output
-    if not feeds_product(result) or not (found := _fields(result)):
+    if not feeds_product(result) or not (found := _fields(result)) or found.axis is None:
         return None
     starts = range(0, dtypes.bits(found.words.dtype), 4)
     for codes in (U4, I4):
-        in_order = tuple(_extended(range(start, start + 4), codes) for start in starts)
-        if found.numbers == in_order and (layer := _layer_of(found.words)):
+        if found.numbers != tuple(_extended(range(start, start + 4), codes) for start in starts):
+            continue
+        if found.axis == len(found.words.shape) and (layer := _layer_of(found.words)):
             words, steps = layer
             indices = [value for step in steps for value in step.inputs[1:]]
             return functools.partial(_viewed, codes, steps, result), [words, *indices]
+        return functools.partial(_shifted, codes, found.axis, result), [found.words]
     return None

@@ -1,4 +1,4 @@
-"""Shifts and masks become a view of 4-bit codes only where they give just those codes."""
+"""Shifts and masks become 4-bit codes only where they give just those codes."""
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,10 @@ IN_ORDER = {
     "half words": ("s16", lambda p: by_shifts(p, range(4))),
     "one layer": ("u8", lambda p: stacked((layer := p[1]) & 15, layer >> 4)),
     "a layer by data": ("s32", lambda p: by_shifts(lax.dynamic_index_in_dim(p, p[0, 0, 0], 0))),
+    "along another axis": ("u8", lambda p: jnp.stack([p & 15, p >> 4], -2)),
+    "words along another": ("s32", lambda p: (p[:, :, None] >> 4 * jnp.arange(8)[:, None]) & 15),
+    "signed along another": ("s8", lambda p: jnp.stack([(p << 4) >> 4, p >> 4])),
+    "computed words": ("u8", lambda p: stacked((q := p + 1) & 15, q >> 4)),
 }
 NEAR_MISSES = {
     "high first": ("u8", lambda p: stacked(p >> 4, p & 15)),
@@ -45,9 +49,8 @@ NEAR_MISSES = {
     "another order": ("s32", lambda p: by_shifts(p, (0, 4, 1, 5, 2, 6, 3, 7))),
     "some of them": ("s32", lambda p: by_shifts(p, range(4))),
     "of two arrays": ("u8", lambda p: stacked(p[0] & 15, p[1] >> 4)),
-    "along another axis": ("u8", lambda p: jnp.stack([p & 15, p >> 4], -2)),
     "a shift for each word": ("s32", lambda p: (p >> 4 * jnp.arange(8)) & 15),
-    "computed words": ("u8", lambda p: stacked((q := p + 1) & 15, q >> 4)),
+    "shifts across words": ("s32", lambda p: (p[:, :, None] >> 4 * jnp.arange(8)) & 15),
 }
 
 
@@ -62,7 +65,7 @@ def test_restating_changes_no_code(name):
     (packed,) = harness.arrays(f"{kind}[2,128,8]")
     graph = Graph(jax.make_jaxpr(fn)(packed))
     idioms.restate(graph)
-    assert any(op.name == "bitcast_convert_type" for op in graph.ops) == (name in IN_ORDER)
+    assert any(op.output.dtype in (jnp.uint4, jnp.int4) for op in graph.ops) == (name in IN_ORDER)
     restated = jax.jit(lambda p: evaluate(graph.ops, {graph.inputs[0]: p}, graph.outputs)[0])
     harness.assert_same(restated(packed), jax.jit(fn)(packed))
 

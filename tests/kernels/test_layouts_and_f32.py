@@ -93,6 +93,24 @@ def test_rows_are_taken_in_the_order_in_which_an_operand_stores_them(case):
     assert kernel.arguments.index(0) in [tile.array for tile in stretch.tiles]
 
 
+@pytest.mark.parametrize("block_m", [64, 128])
+@pytest.mark.parametrize("word", ["u8", "s8", "s16", "s32", "u32"])
+def test_nibbles_packed_along_k_are_widened_two_at_a_time(word, block_m):
+    def fn(x, words, scale):
+        if word == "s8":
+            codes = jnp.stack([(words << 4) >> 4, words >> 4], 1)
+        else:
+            shifts = jnp.arange(0, 8 * words.dtype.itemsize, 4, dtype=words.dtype)
+            codes = (words[:, None] >> shifts[:, None]) & 15
+        return x @ ((codes.reshape(-1, words.shape[1]).astype(x.dtype) - 8) * scale)
+
+    specs = f"bf16[5,320]~2 {word}[{320 * 4 // int(word[1:])},144] bf16[144]~2"
+    config = {"block_m": block_m, "block_n": 8, "block_k": 128, "swap": True, "pingpong": True}
+    kernel = harness.check(fn, specs, backend="mosaic", config=config).kernel
+    (stretch,) = backends.build(kernel.gemm, kernel.config, kernel.device).plan.stretches
+    assert any(tile.codes for tile in stretch.tiles)
+
+
 def by_rows(x, codes, zero, scale):
     """An [n, k] weight with an integer zero point and a scale for each group of k."""
     grouped = codes.reshape(*scale.shape, -1).astype(jnp.int8) - zero[..., None].astype(jnp.int8)

@@ -131,10 +131,10 @@ WEIGHTS = {
     ),
     "transposed_by_einsum": Case(transposed_groups, "bf16[16,256] s4[128,256] bf16[128,4]"),
     "nibbles_in_bytes": Case(
-        nibbles_in_bytes, "bf16[8,256] u8[128,128] bf16[2,128]", absorbs="and shift_right_logical"
+        nibbles_in_bytes, "bf16[8,256] u8[128,128] bf16[2,128]", absorbs="shift_right_logical"
     ),
     "nibbles_in_words": Case(
-        nibbles_in_words, "f16[8,128] s32[128,16] f16[128]", absorbs="and shift_right_arithmetic"
+        nibbles_in_words, "f16[8,128] s32[128,16] f16[128]", outside="bitcast_convert_type"
     ),
     "signed_halves": Case(
         signed_halves, "bf16[8,256] s8[128,64]", absorbs="shift_left concatenate"

@@ -85,7 +85,8 @@ def _prologue(operands: set[Operand], stretch: Stretch, fusion: GemmFusion) -> f
     nodes, tiles = [stretch.in_unit(operand, 0) for operand in operands], stretch.tiles
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
     reads = sum(_reading(load, fusion) for load in loads)
-    reads += sum(_widening(tiles[x.tile].dtype) for x in find(nodes, MatrixLoad))
+    widened = (tiles[x.tile] for x in find(nodes, MatrixLoad))
+    reads += sum(_widening(tile.codes or tile.dtype) for tile in widened)
     return instructions(nodes) + reads + sum(_HANDING_OVER[operand.route] for operand in operands)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
+from analysis.idioms.nibbles import as_nibble
 from analysis.ir.gemm import GemmFusion
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import Index, coordinate, substitute
@@ -222,6 +223,23 @@ class Stretch:
         self.scratch = layout.end
         return Operand(Route.STAGED, dtype, lowered, layout)
 
+    def _tile_of_nibbles(self, codes: Term) -> int | None:
+        """The tile of words that a left operand's `codes` are taken from, in order along k."""
+        if not isinstance(codes, Node) or (found := as_nibble(codes)) is None:
+            return None
+        (words, place), kind = found, codes.dtype
+        count = dtypes.bits(words.dtype) // 4
+        if self.k(place) is not coordinate("lane", self._extents["lane"]) % count:
+            return None
+        number = self._tile(words, "i")
+        if number is None or (tile := self.tiles[number]).codes not in (None, kind):
+            return None
+        is_regular = tile.lanes == ("lane", "i") and tile.repeats == (count, 1)
+        if not is_regular or not self._plan.claim_rows(16):
+            return None
+        self.tiles[number] = dataclasses.replace(tile, codes=kind)
+        return number
+
     def _reading_tiles(self, node: Node, lane: str, fragments: DType | None) -> Node:
         """`node` tiled, with its loads taken from tiles where they have one."""
 
@@ -230,6 +248,9 @@ class Stretch:
                 isinstance(term, Apply) and term.op == "convert" and dtypes.is_float(term.dtype)
             )
             load = unwidened(term) if isinstance(term, Apply) and widens else term
+            if fragments and widens and (number := self._tile_of_nibbles(load)) is not None:
+                assert isinstance(term, Node)
+                return convert(MatrixLoad(fragments, number), term.dtype)
             if not isinstance(load, Load) or (number := self._tile(load, lane)) is None:
                 return None
             tile, bits = self.tiles[number], dtypes.bits(load.dtype)

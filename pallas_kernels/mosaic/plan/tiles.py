@@ -93,6 +93,7 @@ class Tile:
         address, guard: as maps of `row` and `column`.
         by_threads: whether they are constant, or contiguous, over each 16 bytes.
         is_broadcast: whether the operand repeats the array's elements, by a fixed pattern.
+        codes: the type of the nibbles, along k, if its elements are words of them.
     """
 
     array: int
@@ -105,6 +106,7 @@ class Tile:
     box: Box | None
     by_threads: bool
     is_broadcast: bool = False
+    codes: DType | None = None
 
     @property
     def itemsize(self) -> int:

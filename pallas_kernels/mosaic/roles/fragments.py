@@ -107,6 +107,10 @@ class TileReader:
         m, layout, bits = stage.machine, tile.layout, dtypes.bits(tile.dtype)
         warp, lane = m.thread // 32, m.thread % 32
         transposed = tile.lanes[0] == "lane"
+        if tile.codes:  # Each byte of a word is one thread's pair.
+            pair = m.thread % 4 + static([first // 2, first // 2 + 4])
+            byte = (top + rows(m, block)) * tile.itemsize + pair % tile.itemsize
+            return m.load(None, layout.address(stage, pair // tile.itemsize, byte), 1)[0]
         if bits == 16:
             across, along = top + warp * 16 + (lane & 8) + 64 * block, lane // 16 * 8 + first
             row, element = (along, across) if transposed else (across, along)
@@ -122,7 +126,7 @@ class TileReader:
     def words(self, number: int, block: int, first: int, count: int) -> Reg:
         """The raw registers that hold `count` values of k from `first`, for each group of 8."""
         tile, bits = self._tiles[number], dtypes.bits(self._tiles[number].dtype)
-        depth = 32 if bits < 16 and tile.lanes[0] == "lane" else 16
+        depth = 32 if bits < 16 and tile.lanes[0] == "lane" and not tile.codes else 16
         if depth == 32 and bits == 4:
             block -= block % 2  # Two blocks come from the same bytes.
         starts = range(first, first + count, 16)
@@ -134,6 +138,8 @@ class TileReader:
     def pairs(self, number: int, block: int, first: int, count: int, target: DType) -> Reg:
         """Those values in the 16-bit type `target`, two to a register."""
         tile, words = self._tiles[number], self.words(number, block, first, count)
+        if tile.codes:
+            return widen(words * 0x1001, tile.codes, target)
         if (bits := dtypes.bits(tile.dtype)) == 16:
             return words
         if tile.lanes[0] == "lane":
