@@ -62,7 +62,7 @@ def _is_position(value: Value) -> bool:
 
 def _way_to_next_sum(first: Op) -> list[Op]:
     """The only uses of a sum up to a further one, if they just move it or weigh it by positions."""
-    way, value = [], first.output
+    way, value = list[Op](), first.output
     while not value.returned and len(value.users) == 1 and len(way) < DEPTH:
         way.append(op := value.users[0])
         if op.name == "reduce_sum" and op.output.size < value.size:
