@@ -163,6 +163,8 @@ class _Scheduler:
         if not is_loop_work(op):
             self._just_read.clear()
         moved = sum(count for source, count in reads.items() if source not in self._just_read)
+        if op.name == "optimization_barrier":  # It runs no code, but its operands are stored.
+            return Pass(op, reads, op.outputs, 0, 0)
         if op.name in _IN_PLACE:
             return Pass(op, reads, (), moved + max(map(size, op.inputs[1:])), arithmetic)
         if is_loop_work(op):

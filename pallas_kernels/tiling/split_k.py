@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 
 from analysis import dtypes
 from analysis.ir.gemm import Array, GemmFusion, Result, Write
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import Index, coordinate, flatten
-from analysis.ir.nodes import Accumulator, Apply, Load, Node
+from analysis.ir.nodes import Accumulator, Apply, Constant, Load, Node
 from analysis.ir.terms import Term, rewrite
 
 SPLIT = "split"  # The coordinate that tells those blocks apart.
+
+
+def _is_finite(node: Node) -> bool:
+    return isinstance(node, Constant) and math.isfinite(node.value)
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,12 +35,9 @@ def linear_part(fusion: GemmFusion) -> Node | None:
     while isinstance(node, Apply) and node.op in ("stored", "product", "convert"):
         casts += node.op == "convert"
         node = node.args[0]
+    # A factor that is data could be infinite, and so make NaN of partial sums of both signs.
     factor = node
-    while (
-        isinstance(factor, Apply)
-        and factor.op == "mul"
-        and "accumulator" not in factor.args[1].names
-    ):
+    while isinstance(factor, Apply) and factor.op == "mul" and _is_finite(factor.args[1]):
         factor = factor.args[0]
     same_kind = dtypes.is_float(result.array.dtype) == dtypes.is_float(node.dtype)
     plain = casts <= 1 and same_kind and dtypes.bits(result.array.dtype) >= 16

@@ -65,3 +65,14 @@ def test_few_tiles_and_a_long_k_are_split(backend):
     fused = fusion.fuse(workload.fn, backend=backend, strict=True)
     compiled = h100.compile_for_h100(fused, *jax.eval_shape(workload.args))
     assert h100.backends(compiled) == [backend] * 2
+
+
+@on_each_backend
+def test_an_infinite_scale_meets_the_whole_sum(backend):
+    def scaled(x, w, scale):
+        return jnp.dot(x, w, preferred_element_type=jnp.float32) * scale
+
+    x = jnp.ones((8, 512), jnp.bfloat16).at[:, 384:].set(-2)
+    args = x, jnp.ones((512, 64), jnp.bfloat16), jnp.float32(jnp.inf)
+    config = {"block_k": 64, "split_k": 2}
+    assert (harness.run(scaled, *args, backend=backend, config=config).result == jnp.inf).all()
