@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Sequence
 
 import jax
-from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from analysis.program.graph import REGION, Graph, Op
-from analysis.program.walk import has_products, walk
+from analysis.program.graph import Graph, Op
+from analysis.program.walk import walk
 from analysis.reasons import Refusal
-from analysis.rules import products
 from fusion import failures, targets
 from fusion.hook import compat
 from fusion.hook.compat import Lowered, Request
+from fusion.hook.survey import Survey
 from fusion.meshes import regions, runs
 from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
@@ -30,8 +27,6 @@ from fusion.region import primitive
 from pallas_kernels import assembly
 from pallas_kernels.device import H100
 
-# A product that an H100 could finish sooner than this is lost in the cost of launching anything.
-_LEAST_SECONDS = 1e-6
 _TOO_SMALL = Refusal(
     "no product of this function is large enough to time", "wrap the function in fusion.fuse"
 )
@@ -41,31 +36,6 @@ _INTERCEPTING = contextvars.ContextVar("intercepting", default=False)
 
 LISTENERS: list[Callable[[str, Sequence[Plan]], None]] = []
 """Each is told the name and the plans of every function with a product, under `enable`."""
-
-
-def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Those of a jaxpr, and of each jaxpr in it that multiplies."""
-    pending = [jaxpr] if has_products(jaxpr) else []
-    seen = set(pending)
-    for eqn in (eqn for body in pending for eqn in body.eqns):
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            if inner not in seen and has_products(inner):
-                seen.add(inner)
-                pending.append(inner)
-
-
-def _is_large(product: core.JaxprEqn) -> bool:
-    lhs, rhs, result = (cast(ShapedArray, x.aval) for x in (*product.invars[:2], *product.outvars))
-    if not all(isinstance(aval.size, int) for aval in (lhs, rhs, result)):
-        return False
-    if product.primitive.name != "dot_general":  # XLA multiplies every row by every group.
-        flops = 2 * lhs.shape[0] * max(rhs.size, result.size)
-    else:
-        (summed, _), _ = product.params["dimension_numbers"]
-        flops = 2 * result.size * math.prod(lhs.shape[axis] for axis in summed)
-    moved = sum(aval.size * aval.dtype.itemsize for aval in (lhs, rhs, result))
-    return max(flops / H100.flops, moved / H100.bandwidth) >= _LEAST_SECONDS
 
 
 def _has_no_kernels(request: Request, options: Options) -> Refusal | None:
@@ -80,11 +50,10 @@ def _has_no_kernels(request: Request, options: Options) -> Refusal | None:
     return None
 
 
-def _reason_to_skip(request: Request, options: Options) -> Refusal | None:
+def _reason_to_skip(request: Request, survey: Survey, options: Options) -> Refusal | None:
     if refusal := _has_no_kernels(request, options):
         return refusal
-    found = (eqn for eqn in _equations(request.jaxpr) if eqn.primitive.name in products.NAMES)
-    return _TOO_SMALL if options.backend == "auto" and not any(map(_is_large, found)) else None
+    return _TOO_SMALL if options.backend == "auto" and not survey.has_large_product else None
 
 
 def _declined(jaxpr: core.Jaxpr, options: Options, refusal: Refusal) -> list[Plan]:
@@ -137,8 +106,9 @@ def _lower_on_shards(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list
     return failures.attempt("fusing a sharded function", Options(), on_shards, as_written)
 
 
-def _lower_regions(request: Request, jaxpr: core.Jaxpr) -> tuple[Lowered, list[Plan]]:
-    asked = [e.params["options"] for e in _equations(jaxpr) if e.primitive.name == REGION]
+def _lower_regions(
+    request: Request, jaxpr: core.Jaxpr, asked: Collection[Options]
+) -> tuple[Lowered, list[Plan]]:
     if not asked:
         return request.lower(jaxpr), []
     is_propagated = request.devices > 1 and jax.config.jax_use_shardy_partitioner
@@ -169,17 +139,17 @@ def _lower(request: Request) -> Lowered:
     jaxpr, options = request.jaxpr, ENABLED.value
     if _INTERCEPTING.get():
         raise _Intercepted(request)
-    if options is None:
-        return _lower_regions(request, jaxpr)[0]
-    if refusal := _reason_to_skip(request, options):
-        lowered, plans = _lower_regions(request, jaxpr)
+    survey = Survey.of(jaxpr)
+    if options is None or not survey.products:
+        return _lower_regions(request, jaxpr, survey.asked)[0]
+    if refusal := _reason_to_skip(request, survey, options):
+        lowered, plans = _lower_regions(request, jaxpr, survey.asked)
         plans = plans or (_declined(jaxpr, options, refusal) if LISTENERS else [])
-    elif has_products(jaxpr):
+    else:
         # What the planner compiles on the way, to time XLA for example, is plain.
         with plain_jit():
-            lowered, plans = _lower_regions(request, primitive.around(jaxpr, options))
-    else:
-        return request.lower(jaxpr)
+            region = primitive.around(jaxpr, options)
+            lowered, plans = _lower_regions(request, region, [options, *survey.asked])
     if any(plan.changes_program or plan.declined for plan in plans):
         for listener in LISTENERS:
             listener(request.name, plans)

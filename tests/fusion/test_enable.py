@@ -16,6 +16,7 @@ from jax import P, lax
 import fusion
 from fusion.cli import commands
 from fusion.hook import compat, programs
+from fusion.hook.survey import Survey
 from tests.support import h100
 from tests.support.fusing import integers, kernels
 from tests.support.harness import ON_GPU, assert_same
@@ -130,6 +131,14 @@ def test_a_program_of_small_products_is_not_even_planned(monkeypatch):
         assert kernels(lowered((512, 512), (256, 512), (512, 512)))
         monkeypatch.delattr(programs.primitive, "around")
         assert lowered(*small).as_text() == plain
+
+
+def test_equal_products_are_sized_once_at_any_depth():
+    def fn(x, w):
+        return lax.fori_loop(0, 2, lambda _, x: x @ w @ w, x @ w) @ w[:, :8]
+
+    survey = Survey.of(jax.make_jaxpr(fn)(X, W))
+    assert len(survey.products) == 2 and not survey.has_large_product and not survey.asked
 
 
 def test_a_bad_back_end_changes_nothing():
