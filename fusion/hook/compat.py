@@ -44,6 +44,12 @@ class Request:
         return self._keywords.get("num_partitions", 1)
 
     @property
+    def donated(self) -> Sequence[bool]:
+        """Whether each argument of the jaxpr is donated. JAX lists large constants before them."""
+        marks = self._keywords["donated_args"]
+        return marks[len(marks) - len(self.jaxpr.in_avals) :]
+
+    @property
     def is_export(self) -> bool:
         return self._keywords["lowering_parameters"].for_export
 

@@ -1,7 +1,8 @@
 """Gathers and scatters on shards.
 
 Besides their batch and window axes, an axis that they index may be sharded, as a vocabulary is.
-Then each index belongs to one device, and counts from where that device's part starts.
+Then each index belongs to one device, and counts from where that device's part starts. And the
+entries of a scatter-add may be sharded, so that each device has a partial sum.
 """
 
 from __future__ import annotations
@@ -17,8 +18,19 @@ from jax import lax
 from analysis.program.graph import Op
 from fusion.meshes import specs
 from fusion.meshes.crossing import Partial
-from fusion.meshes.rules import Held, Local, Names, Rule, Start, binding, by_names, in_place
-from fusion.meshes.specs import Spec
+from fusion.meshes.rules import (
+    Apply,
+    Held,
+    Local,
+    Names,
+    Rule,
+    Start,
+    binding,
+    by_names,
+    in_place,
+    spec_of,
+)
+from fusion.meshes.specs import Digits, Spec
 
 _CLIP, _DROP = lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP
 
@@ -51,7 +63,8 @@ def _names(
     kept = (axis for axis in range(len(shape)) if axis not in (*dropped, *batches[0]))
     within = dict(zip(window, kept, strict=True))
     for place, axis in within.items():
-        if windowed[place] == shape[axis] and axis not in _indexed(op):
+        # Even if it is indexed, such a window can only start at zero, on a shard as on the whole.
+        if windowed[place] == shape[axis]:
             array[axis] = axis
     batch = iter(indices)
     windows = [array[within[i]] if i in within else next(batch) for i in range(len(windowed))]
@@ -100,22 +113,53 @@ def _gather(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
 
 
 def _scatter(op: Op, held: Held, wanted: Sequence[Spec]) -> Local | None:
-    numbers, shape = op.params["dimension_numbers"], op.inputs[0].aval.shape
+    numbers = op.params["dimension_numbers"]
     batches = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     dropped = numbers.inserted_window_dims
     names = _names(op, numbers.update_window_dims, op.inputs[2].aval.shape, dropped, batches)
     owned = _owned(op, wanted[0], dropped)
     rest = tuple(() if own else digits for own, digits in zip(owned, wanted[0], strict=True))
-    local = by_names(op, [rest], names, names[0])
-    if local is None or not any(owned):
-        return in_place(local, held)
+    if (local := by_names(op, [rest], names, names[0])) is None:
+        return None
+    apply = _into_own_part(op, sum(owned, ())) if any(owned) else local.apply
+    local = Local([wanted[0], *local.operands[1:]], wanted, apply)
+    return in_place(local, held) or in_place(_partial_sums(op, held, names, local), held)
+
+
+def _into_own_part(op: Op, digits: Digits) -> Apply:
+    """A scatter that drops the entries for other devices' parts of the indexed axis."""
     (axis,) = _indexed(op)
+    length = op.inputs[0].aval.shape[axis]
 
     def apply(start: Start, x: jax.Array, index: jax.Array, new: jax.Array) -> Sequence[jax.Array]:
-        index = jnp.clip(index, 0, shape[axis] - 1) if op.params["mode"] == _CLIP else index
-        return binding(op, mode=_DROP)(start, x, index - start(shape[axis], owned[axis]), new)
+        index = jnp.clip(index, 0, length - 1) if op.params["mode"] == _CLIP else index
+        return binding(op, mode=_DROP)(start, x, index - start(length, digits), new)
 
-    return in_place(Local([wanted[0], *local.operands[1:]], wanted, apply), held)
+    return apply
+
+
+def _partial_sums(op: Op, held: Held, names: Sequence[Names], local: Local) -> Local | None:
+    """`local`, but each device adds only the entries whose indices it holds, as under XLA."""
+    if op.name != "scatter-add" or held[1] is None or op.output.dtype == np.bool_:
+        return None
+    entries = {
+        name: digits
+        for name, digits in zip(names[1], held[1], strict=True)
+        if name is not None and name not in names[0]
+    }
+    over = sum(entries.values(), ())
+    if not over or set(over) & set(sum(local.results[0], ())):
+        return None
+
+    def apply(start: Start, x: jax.Array, index: jax.Array, new: jax.Array) -> Sequence[jax.Array]:
+        is_first = start(specs.parts(over), over) == 0  # The array itself counts once.
+        return local.apply(start, lax.select(is_first, x, jnp.zeros_like(x)), index, new)
+
+    operands = [
+        _joined(spec, spec_of(axes, entries))
+        for spec, axes in zip(local.operands, names, strict=True)
+    ]
+    return Local(operands, local.results, apply, Partial("sum", over))
 
 
 RULES: dict[str, Rule] = {

@@ -16,7 +16,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from analysis.rules import products
 from analysis.rules.products import Role
 from fusion.meshes import specs, trials
 from fusion.meshes.crossing import Partial
-from fusion.meshes.rules import Held, Local, Start, binding, spec_of
+from fusion.meshes.rules import Apply, Held, Local, Start, binding, spec_of
 from fusion.meshes.specs import Digits, Grid, Spec
 from fusion.primitives.grouped import grouped_dot_p
 
@@ -103,7 +103,7 @@ def _mode(op: Op, axes: products.Axes) -> str | None:
     return _MODES.get((lhs, rhs, axes.ragged or "")) if len(op.inputs[2].shape) == 1 else None
 
 
-def _regrouped(op: Op, axes: products.Axes, cuts: Cuts) -> Callable[..., Sequence[jax.Array]]:
+def _regrouped(op: Op, axes: products.Axes, cuts: Cuts) -> Apply:
     """A grouped product of one device's rows, or groups, whose offsets count from its first row."""
     rows, groups = cuts[axes.ragged or "m", 0], cuts["g", 0]
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 from jax.extend import core
@@ -42,11 +43,26 @@ def _multiplies(top: Body) -> bool:
     return any(op.name in products.NAMES for body in inside for op in body.graph.ops)
 
 
-def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], policy: Policy) -> core.Jaxpr:
+def _donated(body: Body, marks: Iterable[bool]) -> set[Value]:
+    """The inputs that have `marks`, under the names that each `jit` inside gives them too."""
+    found = set(itertools.compress(body.graph.inputs, marks))
+    for op, inner in body.inner.items():
+        if op.name == "jit":
+            found |= _donated(inner[op.params["jaxpr"]], [v in found for v in op.inputs])
+    return found
+
+
+def _run_region(
+    op: Op, body: Body, known: dict[Value, jax.Array], policy: Policy, donated: Collection[Value]
+) -> core.Jaxpr:
     """Adds the results of a region to `known`, and returns its device's program."""
     grid, form = policy.shardings.grid, policy.shardings.of
     signature = shards.Signature(list(map(form, body.graph.inputs)), list(map(form, op.outputs)))
     program = shards.device_program(body, signature, policy)
+    params = {**op.params, "call_jaxpr": program}
+    # By itself a region tells donated arguments by their types, which their shards do not have.
+    if carried := tuple(i for i, value in enumerate(op.inputs) if value in donated):
+        params["carried"] = carried
     given = zip(body.graph.inputs, evaluate((), known, op.inputs), signature.inputs, strict=True)
     with jax.sharding.use_abstract_mesh(crossing.NO_MESH):
         args = [
@@ -55,7 +71,7 @@ def _run_region(op: Op, body: Body, known: dict[Value, jax.Array], policy: Polic
 
         def run(*args: jax.Array) -> list[jax.Array]:
             with shards.in_place_of(op):
-                return op.primitive.bind(*args, **{**op.params, "call_jaxpr": program})
+                return op.primitive.bind(*args, **params)
 
         results = run(*args) if runs.grid_of(program) else crossing.on_each_device(run, args, grid)
     for value, x, spec in zip(op.outputs, results, signature.outputs, strict=True):
@@ -76,7 +92,9 @@ def _as_returned(
     return crossing.join(crossing.split(x, spec, value.aval, grid), spec, value.aval, grid, None)
 
 
-def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy, plain: Outcome | None) -> OnShards:
+def _rewritten(
+    top: Body, donated: Collection[Value], policy: Policy, plain: Outcome | None
+) -> OnShards:
     regions = {}
 
     def run(body: Body, *args: jax.Array) -> list[jax.Array]:
@@ -86,7 +104,9 @@ def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy, plain: Outcome | No
             if not any(map(has_products, inner)):
                 evaluate([op], known, ())
             elif op.name == REGION:
-                regions[op] = _run_region(op, inner[op.params["call_jaxpr"]], known, policy)
+                regions[op] = _run_region(
+                    op, inner[op.params["call_jaxpr"]], known, policy, donated
+                )
             else:
                 functions = {held: functools.partial(run, inner[held]) for held in inner}
                 evaluate([tree.rebuilt(op, functions)], known, ())
@@ -100,7 +120,7 @@ def _rewritten(top: Body, jaxpr: core.Jaxpr, policy: Policy, plain: Outcome | No
         each = zip(results, top.graph.outputs, tiles, strict=True)
         return [_as_returned(*returned, policy.shardings) for returned in each]
 
-    return OnShards(tree.traced(program, jaxpr.in_avals), regions)
+    return OnShards(tree.traced(program, [v.aval for v in top.graph.inputs]), regions)
 
 
 def _objection(ours: Outcome, plain: Outcome) -> Refusal | None:
@@ -127,12 +147,13 @@ def on_shards(jaxpr: core.Jaxpr, jit: Jit) -> OnShards | None:
     top = Body.of(jaxpr)
     if not _multiplies(top) or not (shardings := propagation.propagate(top, jaxpr.in_avals, jit)):
         return None
+    rewritten = functools.partial(_rewritten, top, _donated(top, jit.donated))
     if jit.compiler is None:
-        return _rewritten(top, jaxpr, Policy(shardings), None)
+        return rewritten(Policy(shardings), None)
     plain, refusal = rehearsal.outcome(jit, jaxpr), None
     for _ in range(2):  # With all products, and then without those that need a reshard.
-        program = _rewritten(top, jaxpr, Policy(shardings, if_resharded=refusal), plain)
+        program = rewritten(Policy(shardings, if_resharded=refusal), plain)
         if not (refusal := _objection(rehearsal.outcome(jit, program.jaxpr), plain)):
             return program
     whole = dataclasses.replace(shardings, found={})
-    return _rewritten(top, jaxpr, Policy(whole, always=refusal), plain)
+    return rewritten(Policy(whole, always=refusal), plain)

@@ -37,6 +37,10 @@ class Jit(Protocol):
     def devices(self) -> int: ...
 
     @property
+    def donated(self) -> Sequence[bool]:
+        """Whether the results may take the buffer of each argument."""
+
+    @property
     def compiler(self) -> compat.Client | None:
         """What will compile the program, if that is known and present."""
 

@@ -25,6 +25,8 @@ type Held = Sequence[Spec | None]
 """How each operand is sharded. One that has no sharding of its own is None."""
 type Start = Callable[[int, Digits], jax.Array]
 """Given the length of an axis and its digits, where this device's part of it starts."""
+type Apply = Callable[..., Sequence[jax.Array]]
+"""Takes a `Start` and the operands' shards, and returns those of the results."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +34,19 @@ class Local:
     """An operation as one device runs it.
 
     Attributes:
-        apply: takes a `Start` and the operands' shards, and returns those of the results.
         partial: what is still to be combined between devices.
     """
 
     operands: Sequence[Spec]
     results: Sequence[Spec]
-    apply: Callable[..., Sequence[jax.Array]]
+    apply: Apply
     partial: Partial | None = None
 
 
 type Rule = Callable[[Op, Held, Sequence[Spec]], Local | None]
 
 
-def binding(op: Op, **changes: object) -> Callable[..., Sequence[jax.Array]]:
+def binding(op: Op, **changes: object) -> Apply:
     """Applies the primitive of `op`, with some other parameters and no sharding."""
     meshless = {name: None for name in ("sharding", "out_sharding") if name in op.params}
 
