@@ -37,11 +37,20 @@ mlir.register_lowering(
 
 
 def partitioned(
-    fn: tree.Function, args: Sequence[jax.Array], grid: Grid, refusal: Refusal | None = None
+    fn: tree.Function,
+    args: Sequence[jax.Array],
+    grid: Grid,
+    refusal: Refusal | None = None,
+    is_gather: bool = False,
 ) -> list[jax.Array]:
-    """Calls `fn`, which may join and split. A `refusal` says why its product gets no kernel."""
+    """Calls `fn`, which may join and split. A `refusal` says why its product gets no kernel.
+
+    With `is_gather`, it turns one shard into a larger one.
+    """
     jaxpr = tree.traced(fn, list(map(jax.typeof, args)))
-    return partitioned_p.bind(*args, call_jaxpr=jaxpr, grid=grid, refusal=refusal)
+    return partitioned_p.bind(
+        *args, call_jaxpr=jaxpr, grid=grid, refusal=refusal, is_gather=is_gather
+    )
 
 
 def shard_type(aval: jax.core.ShapedArray, spec: Spec) -> jax.core.ShapedArray:

@@ -14,7 +14,7 @@ import jax
 from jax.extend import core
 
 from analysis.program.graph import PARTITIONED, REGION, Graph, Op, Value, evaluate, transparent_body
-from fusion.meshes import crossing, tree
+from fusion.meshes import crossing, pacing, tree
 from fusion.meshes.specs import Grid
 
 
@@ -43,12 +43,25 @@ def _run_together(
     known.update(zip(outputs, results, strict=True))
 
 
+def _gather_after(
+    op: Op, earlier: Sequence[Value], known: dict[Value, jax.Array], grid: Grid
+) -> None:
+    """Runs a gather behind a barrier, whose other results take the place of `earlier`."""
+    shards = evaluate((), known, [*op.inputs, *earlier])
+    shard, *passed = crossing.on_each_device(
+        lambda *xs: jax.lax.optimization_barrier(xs), shards, grid
+    )
+    known.update(zip(earlier, passed, strict=True))
+    (known[op.output],) = evaluate([op], {op.inputs[0]: shard}, op.outputs)
+
+
 def evaluate_in_runs(
     ops: Sequence[Op], known: dict[Value, jax.Array], wanted: Sequence[Value], grid: Grid | None
 ) -> list[jax.Array]:
     """As `evaluate`. With a `grid`, `ops` are a device's program, outside any `shard_map`."""
     if grid is None:
         return evaluate(ops, known, wanted)
+    ops, waits = pacing.paced(ops, wanted)
     grouped = itertools.groupby(ops, lambda op: _grid(op.name, op.params) is None)
     runs = [(is_local, list(run)) for is_local, run in grouped]
     made_in = {v: i for i, (_, run) in enumerate(runs) for op in run for v in op.outputs}
@@ -59,8 +72,12 @@ def evaluate_in_runs(
     for is_local, run in runs:
         if is_local:
             _run_together(run, known, later, grid)
-        else:
-            evaluate([_with_runs(op, grid) for op in run], known, ())
+            continue
+        for op in run:
+            if earlier := waits.get(op):
+                _gather_after(op, earlier, known, grid)
+            else:
+                evaluate([_with_runs(op, grid)], known, ())
     return evaluate((), known, wanted)
 
 

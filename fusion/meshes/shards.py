@@ -117,7 +117,9 @@ class _Writer:
             x = x if old is None else crossing.join(x, old, value.aval, self._grid, partial)
             return [x if new is None else crossing.split(x, new, value.aval, self._grid)]
 
-        return crossing.partitioned(reshard, [array], self._grid)[0]
+        counts = [specs.parts(sum(form, ())) for form in (old, new) if form is not None]
+        is_gather = len(counts) == 2 and counts[1] < counts[0]
+        return crossing.partitioned(reshard, [array], self._grid, is_gather=is_gather)[0]
 
     def _start(self, length: int, digits: Digits) -> jax.Array:
         def starts() -> list[jax.Array]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import fusion
 from benchmarks import meshes
 from fusion.meshes import propagation, regions, rehearsal
 from fusion.meshes.traffic import bytes_in, collective_bytes
+from pallas_kernels import backends
 from tests.support import h100
 from tests.support.fusing import integers, kernels
 from tests.support.harness import assert_same, cross_compiles
@@ -306,6 +308,88 @@ def test_labels_in_a_sharded_vocabulary_are_found_inside_the_kernel(mode):
     assert compare(fuse(picked), picked, *args) == compare(fuse(pulled), pulled, *args) == 1
     (planned,) = fusion.explain(picked, *args, backend="triton").fusions
     assert max(result.array.size for result in planned.gemm.results) < 8 * 16
+
+
+# Writes in place.
+
+KEYS = np.array([0, 47, 48, -1, 11, 12, 2**31 - 1, -70] * 2, np.int32)
+
+
+def _overwritten(monkeypatch):
+    """A list that gets, for each kernel that is built, how many inputs it writes over."""
+    counts, build = [], backends.build
+
+    def counting(gemm, *rest):
+        counts.append(len(gemm.updates))
+        return build(gemm, *rest)
+
+    monkeypatch.setattr(backends, "build", counting)
+    return counts
+
+
+@pytest.mark.parametrize("way", ["fuse", slow("enable"), slow("inner jit")])
+def test_a_donated_shard_is_written_in_place(way, monkeypatch):
+    def fn(x, w, kept, donated):
+        return x @ w + donated + kept
+
+    whole, counts = (X, W, TABLE, 2 * TABLE), _overwritten(monkeypatch)
+    args = place(whole, (P("data"), P(None, "model"), P(*BOTH), P(*BOTH)))
+    inner = jax.jit(fuse(fn), out_shardings=on(*BOTH))
+    step = {"fuse": fuse(fn), "enable": fn, "inner jit": lambda *args: inner(*args)}[way]
+    with fusion.enable(backend="triton", interpret=True) if way == "enable" else fusion.disable():
+        assert_same(jax.jit(step, donate_argnums=3)(*args), fn(*whole))
+    assert set(counts) == {1}
+
+
+@pytest.mark.parametrize(
+    ("table", "mode"), [(P(), "drop"), slow(P("model"), "clip"), slow(P(None, "model"), "drop")]
+)
+def test_each_device_sums_its_own_rows_by_key(table, mode):
+    def fn(x, w, sums, keys):
+        return sums.at[keys].add(x @ w, mode=mode)
+
+    args = place((X, W, integers(48, 64), KEYS), (P("data"), P(), table, P("data")))
+    assert compare(fuse(fn), fn, *args) == 1
+    assert "scatter-add" in fusion.explain(fn, *args, backend="triton").fusions[0].absorbed
+
+
+def test_each_sequence_writes_its_own_heads_into_a_cache():
+    def fn(x, w, caches, starts):
+        def write(cache, row, start):
+            return lax.dynamic_update_slice(cache, row[None], (start, start))
+
+        return jax.vmap(write)(caches, x @ w, starts)
+
+    specs = P("data"), P(None, "model"), P("data", None, "model"), P("data")
+    args = place((X, W, integers(16, 13, 64), KEYS), specs)
+    assert compare(fuse(fn), fn, *args) == 1
+    assert fusion.explain(fn, *args, backend="triton").fusions[0].gemm.updates
+
+
+def _independent_layers(x, *weights):
+    return [jnp.abs(x @ w) for w in weights]
+
+
+def test_a_gather_waits_until_the_last_but_one_has_been_used():
+    weights = [integers(32, 64, seed=seed) for seed in range(4)]
+    args = place((X, *weights), [P(BOTH)] * 5)
+    fused = fuse(_independent_layers)
+    assert compare(fused, _independent_layers, *args) == 4
+    text = jax.jit(fused).lower(*args).as_text()
+    # The barriers around a kernel have one operand each.
+    assert len(re.findall(r"optimization_barrier %\S+, ", text)) == 2
+
+
+@cross_compiles
+@pytest.mark.slow
+def test_few_gathered_weights_are_held_at_once():
+    sharding = NamedSharding(Mesh(np.array(h100.devices(8)), "data"), P("data"))
+    x, w = (
+        jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16, sharding=sharding) for rows in (8192, 4096)
+    )
+    fused = fusion.fuse(_independent_layers, backend="mosaic", strict=True)
+    memory = jax.jit(fused).lower(x, *[w] * 6).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 3 * 2 * w.size
 
 
 # What is left to XLA.
