@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 
 from analysis import dtypes
-from analysis.dtypes import BF16, F16
+from analysis.dtypes import BF16, BOOL, F16
 from analysis.program.graph import Graph, Op, Value
 from analysis.rules import elementwise, movement, reductions, support
 
@@ -35,6 +35,7 @@ _EXACT = (
     | {name for name, row in elementwise.TABLE.items() if row.closed}
     | {"neg", "abs", "reduce_precision", "bitcast_convert_type"}
 )
+_PRODUCTS = frozenset({"mul", "div", "square", "integer_pow"})  # As XLA may compute them.
 _CAST = "convert_element_type"
 
 
@@ -162,23 +163,34 @@ class Observed:
                 reached.update(_floats(op.inputs))
             elif self.must_round(op) and (pin := _pin(op, may_widen)):
                 pins[op] = pin
-                self._values.add(pin.output)
-        graph.ops = [each for op in graph.ops for each in (op, pins.get(op)) if each is not None]
+                self._values.update(_floats(step.output for step in pin))
+        graph.ops = [each for op in graph.ops for each in (op, *pins.get(op, ()))]
 
 
-def _pin(op: Op, may_widen: Callable[[Op], bool]) -> Op | None:
+def _pin(op: Op, may_widen: Callable[[Op], bool]) -> list[Op]:
     """Puts a rounding between `op` and those of its users that may widen its result."""
     value = op.output
     users = list(filter(may_widen, value.users))
     if all(user.name == "reduce_precision" for user in users):
-        return None
+        return []
     pinned = Value.of(value.aval)
     for user in users:
         user.inputs = [pinned if operand is value else operand for operand in user.inputs]
     pinned.users, value.users = users, [user for user in value.users if not may_widen(user)]
     info = jnp.finfo(value.dtype)
     params = {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
-    return op.derive(lax.reduce_precision_p, params, [value], pinned)
+    if value.dtype != F16 or op.name not in _PRODUCTS:
+        return [op.derive(lax.reduce_precision_p, params, [value], pinned)]
+    # XLA computes f16 natively, so that rounding is no instruction, and LLVM may join the product
+    # with a later sum in one multiply-add. It cannot across a select, here of another NaN for NaN.
+    rounded, negated = Value.of(value.aval), Value.of(value.aval)
+    is_nan = Value.of(value.aval.update(dtype=BOOL, weak_type=False))
+    return [
+        op.derive(lax.reduce_precision_p, params, [value], rounded),
+        op.derive(lax.ne_p, {}, [rounded, rounded], is_nan),
+        op.derive(lax.neg_p, {}, [rounded], negated),
+        op.derive(lax.select_n_p, {}, [is_nan, rounded, negated], pinned),
+    ]
 
 
 def _twins(ops: Sequence[Op]) -> list[list[Op]]:

@@ -142,6 +142,15 @@ def test_a_chain_finds_the_element_that_xla_picked():
     assert harness.fused(fn, "mosaic")(*args).min() >= 1
 
 
+def test_an_f16_product_is_not_joined_with_the_subtraction_of_its_maximum():
+    def fn(s, gain):
+        z = jax.nn.silu(s) * gain
+        e = jnp.exp(40 * (z - z.max(1, keepdims=True)))
+        return (e / e.sum(1, keepdims=True)) @ jnp.ones((s.shape[1], 8), s.dtype)
+
+    np.testing.assert_allclose(run(fuse(fn), "f16[64,130] f16[130]"), 1, atol=2e-3)
+
+
 def capped(q, k):
     return 30 * jnp.tanh(q @ k / 3) + 0.1
 
