@@ -19,7 +19,7 @@ from analysis.program.graph import Graph
 from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion.options import Options
-from fusion.plan.referee import Referee, Verdict
+from fusion.plan.referee import PENDING, Referee, Verdict
 from fusion.plan.views import on_whole_buffers
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
@@ -33,8 +33,8 @@ from pallas_kernels.triton import launch
 # Chains must be expected to take at most this share of the time of one kernel for each product,
 # which is an estimate that errs on the fast side.
 _MARGIN, _OTHER_GPUS_MARGIN = 0.98, 0.6
-# To keep more scores out of memory than L2 holds, chains get a trial though they may be this much
-# slower than that estimate.
+# Chains get a trial though they may be this much slower than that estimate, if they hold a softmax,
+# whose passes it leaves out, or more scores than L2 does.
 _HUGE, _WORTH_A_TRIAL = 1 << 24, 1.5
 _MOST_RANKED = 3  # For each back end.
 
@@ -119,6 +119,10 @@ def _separately(family: Family, device: Device) -> float:
     return launches * timing.LAUNCH + timing.overlapped(compute, moved / (0.9 * device.bandwidth))
 
 
+def _deserves_trial(family: Family) -> bool:
+    return family.plane.size >= _HUGE or any(sink.is_statistic for sink in family.plane.sinks)
+
+
 class ChainChooser:
     """Chooses for the planes of one jaxpr, and remembers its rankings from draft to draft."""
 
@@ -162,15 +166,16 @@ class ChainChooser:
         verdict = Verdict(unmeasured="measuring is off")
         if options.backend == "auto":
             margin = _MARGIN if device.measured else _OTHER_GPUS_MARGIN
-            if family.plane.size >= _HUGE and not self._referee.is_idle:
-                margin = _WORTH_A_TRIAL
-            if expected > apart * margin:
+            is_clear = expected <= apart * margin
+            if is_clear or (_deserves_trial(family) and expected <= apart * _WORTH_A_TRIAL):
+                verdict = self._judge(graph, family, labelled, expected, apart)
+            # While a trial is still to run, the draft takes the chain.
+            if not (is_clear or verdict.winner or verdict.unmeasured == PENDING):
                 raise Refusal(
                     f"as one chain it is expected to take {expected * 1e6:.1f} µs, "
                     f"and product by product {apart * 1e6:.1f} µs",
                     'pass backend="mosaic" or "triton"',
                 )
-            verdict = self._judge(graph, family, labelled, expected, apart)
             label = verdict.winner or label
         if label == XLA:
             raise Refusal("as one chain it measured no faster than XLA", 'pass backend="mosaic"')

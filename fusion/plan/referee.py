@@ -23,6 +23,7 @@ from pallas_kernels.device import Device
 
 # Below this, even a choice that is wrong by a quarter costs no more than a launch.
 SMALLEST_SECONDS = 8e-6
+PENDING = "its trial is yet to run"
 # Each kernel adds about half a second to the first call. Every question gets one, and while there
 # are fewer than this in all, the costliest get more.
 _KERNEL_BUDGET, _MOST_KERNELS = 9, 4
@@ -150,7 +151,7 @@ class Referee:
                 if not few:
                     return Verdict(unmeasured="no kernel for it can exist")
                 self._open[key] = _Question(what, Trial(excerpt, few, decisive, with_host), seconds)
-        return self._verdicts.get(key, Verdict(unmeasured="its trial is yet to run"))
+        return self._verdicts.get(key, Verdict(unmeasured=PENDING))
 
     def measure(self) -> None:
         """Answers the open questions."""

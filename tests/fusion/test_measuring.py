@@ -20,7 +20,7 @@ import fusion
 from analysis import idioms
 from analysis.program.graph import Graph
 from fusion import compat, stopwatch, targets
-from fusion.plan import overall, referee, tuning_cache
+from fusion.plan import chains, overall, referee, tuning_cache
 from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
@@ -229,6 +229,18 @@ def test_with_the_card_full_the_cost_model_decides_and_says_so(watch, cache, mon
     monkeypatch.setattr(runner, "_free_bytes", lambda device: 100)
     assert "its trial could not run: it needs" in str(report())
     assert not watch.trials and not cache.exists()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_doubtful_chain_is_taken_only_if_it_wins_a_trial(watch, monkeypatch, has_room):
+    def attention(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    monkeypatch.setattr(chains, "_MARGIN", 0)
+    monkeypatch.setattr(chains, "_WORTH_A_TRIAL", 100)
+    monkeypatch.setattr(runner, "_free_bytes", lambda device: 1e12 if has_room else 100)
+    kernels = report(attention, [spec(64, 16)] * 3).fusions
+    assert any(len(kernel.products) == 2 for kernel in kernels) == has_room
 
 
 def test_a_kernel_that_fails_in_its_trial_warns_and_loses(watch, monkeypatch):
