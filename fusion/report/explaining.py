@@ -114,7 +114,8 @@ def explain(
     """
     gpu = targets.present() if device is None else targets.named(device)
     asked = Options(backend, measure=measure)
-    top, spread = sharded.program_to_plan(*tracing.trace_with_arrays(fn, args, kwargs), asked)
+    whole, arrays = tracing.trace_with_arrays(fn, args, kwargs)
+    top, spread = sharded.program_to_plan(whole, arrays, asked)
     ledger = Ledger(gpu or H100)
     decisions: dict[Options, dict[Hashable, Any]] = {}
 
@@ -128,7 +129,8 @@ def explain(
             elif op.name == "shard_map":
                 partitioned = _is_partitioned(op, op.params["jaxpr"])
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
-        donated = _donated(top, jaxpr, around)
+        # One device's program has the arguments of the whole, whose types its shards do not have.
+        donated = _donated(whole, whole if jaxpr is top else jaxpr, around)
         plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}), donated)
         ledger.add(plan, around, () if around else plan.graph.inputs)
         return plan.graph

@@ -339,6 +339,8 @@ def test_a_donated_shard_is_written_in_place(way, monkeypatch):
     with fusion.enable(backend="triton", interpret=True) if way == "enable" else fusion.disable():
         assert_same(jax.jit(step, donate_argnums=3)(*args), fn(*whole))
     assert set(counts) == {1}
+    (kernel,) = fusion.explain(jax.jit(fn, donate_argnums=3), *args, backend="triton").fusions
+    assert [kernel.arguments[update.base] for update in kernel.gemm.updates] == [3]
 
 
 @pytest.mark.parametrize(
