@@ -36,8 +36,10 @@ def _combined(total: Total, parts: dict[Total, jax.Array]) -> jax.Array:
     """A total, from those of the blocks that shared its columns, which lie along axis 0."""
     if total.op != "add":
         return _folded(jnp.maximum, parts[total])
-    terms = parts[total]
-    for decay in find(total.weight, Decay):
+    terms, decays = parts[total], find(total.weight, Decay)
+    if not decays:  # One launch anyway, and XLA then keeps the sum and not all of its parts.
+        return terms.sum(0)
+    for decay in decays:
         (tops,) = (x for t, x in parts.items() if t.op == "max" and t.weight is decay.value)
         behind = finite_or_zero(tops) - finite_or_zero(_folded(jnp.maximum, tops)[None])
         # A block that saw only minus infinity has a sum of zero, which must stay zero.
