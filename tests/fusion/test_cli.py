@@ -14,6 +14,7 @@ import pytest
 import fusion
 from fusion.cli import commands, doctor
 from pallas_kernels.triton import launch
+from tests.support import ROOT
 
 MODULE = """\
 x = bf16[16,4096] parameter(0)
@@ -151,8 +152,7 @@ def test_doctor_notices_a_wrong_result(run, monkeypatch):
 
 
 def test_python_m_fusion_has_help_with_examples():
-    root = pathlib.Path(__file__).parents[2]
     done = subprocess.run(
-        [sys.executable, "-m", "fusion", "--help"], cwd=root, capture_output=True, text=True
+        [sys.executable, "-m", "fusion", "--help"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0 and "gemm-fusion explain dump" in done.stdout

@@ -4,7 +4,6 @@ When a release no longer needs one, its test fails: narrow the workaround, or de
 """
 
 import contextlib
-import pathlib
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ from pallas_kernels import backends
 from pallas_kernels.mosaic.machine import compat as mosaic_compat
 from pallas_kernels.triton import compat as triton_compat
 from pallas_kernels.triton import launch
-from tests.support import h100, harness
+from tests.support import ROOT, h100, harness
 from tests.support.h100 import compile_for_h100
 
 needs_triton = pytest.mark.skipif(not launch.available(), reason="needs Triton and jax-triton")
@@ -66,9 +65,7 @@ def test_jax_triton_finds_the_nvidia_back_end_of_triton_3_6_only_with_help():
 @harness.cross_compiles
 def test_a_kernel_compiles_after_another_library_has_imported_jax_triton():
     script = "import jax_triton, tests.fusion.test_compat as tests; tests.assert_compiles('triton')"
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, cwd=pathlib.Path(__file__).parents[2]
-    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr.decode()
 
 

@@ -1,7 +1,6 @@
 """Under "auto" a fault in the library warns and leaves that part to XLA. Otherwise it is raised."""
 
 import os
-import pathlib
 import subprocess
 import sys
 import textwrap
@@ -20,7 +19,7 @@ from fusion.plan import chooser
 from pallas_kernels import backends
 from pallas_kernels.mosaic.machine import compat as mosaic_compat
 from pallas_kernels.triton import compat as triton_compat
-from tests.support import h100, harness
+from tests.support import ROOT, h100, harness
 from tests.support.fusing import integers
 from tests.support.harness import assert_same, kernels
 
@@ -183,7 +182,7 @@ def test_a_private_name_that_has_moved_gives_one_warning_and_plain_xla(move):
         [sys.executable, "-c", textwrap.dedent(script)],
         capture_output=True,
         text=True,
-        cwd=pathlib.Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
     )
     assert done.returncode == 0, done.stderr

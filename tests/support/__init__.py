@@ -1,1 +1,5 @@
 """What the tests share."""
+
+import pathlib
+
+ROOT = pathlib.Path(__file__).parents[2]

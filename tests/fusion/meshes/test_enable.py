@@ -17,12 +17,11 @@ import fusion
 from fusion.cli import commands
 from fusion.hook import compat, programs
 from fusion.hook.survey import Survey
-from tests.support import h100
+from tests.support import ROOT, h100
 from tests.support.fusing import integers, kernels
 from tests.support.harness import ON_GPU, assert_same
 
 X, W = integers(16, 32), integers(32, 32)
-ROOT = pathlib.Path(__file__).parents[2]
 
 
 def enable():

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import json
-import pathlib
 import shutil
 import socket
 import subprocess
@@ -25,9 +24,7 @@ from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
 from pallas_kernels.device import H100
-from tests.support import h100, harness
-
-ROOT = pathlib.Path(__file__).parents[2]
+from tests.support import ROOT, h100, harness
 
 
 def layer(x, scale, w):
@@ -364,7 +361,7 @@ def test_the_processes_of_a_job_choose_alike_whatever_they_measure(tmp_path):
         rank, folder = int(sys.argv[1]), sys.argv[2]
         os.environ["FUSION_CACHE_DIR"] = f"{folder}/{rank}"
         jax.distributed.initialize(f"127.0.0.1:{sys.argv[3]}", 2, rank)
-        from tests.fusion import test_measuring as test
+        from tests.fusion.plan import test_measuring as test
         test.stopwatch.queued = watch = test.Stopwatch()
         watch.xla = (0.01, 1.0)[rank]
         print("RESULT", [(f.config, f.measured) for f in test.report().fusions])

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pathlib
 import re
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import fusion
 from pallas_kernels.scalar.callback import call_on_host
-from tests.support import h100
+from tests.support import ROOT, h100
 from tests.support.fusing import integers, kernels
 from tests.support.harness import assert_same
 
@@ -290,7 +289,7 @@ def test_a_contraction_is_summed_across_two_processes():
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", WORKER, address, str(rank)],
-            cwd=pathlib.Path(__file__).parents[2],
+            cwd=ROOT,
             env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
             text=True,

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import pathlib
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import pytest
 from jax import export, lax
 
 import fusion
+from tests.support import ROOT
 from tests.support.fusing import check, fuse, integers, kernels
 from tests.support.harness import assert_same
 
@@ -221,7 +221,7 @@ def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
     first, second = (
         subprocess.check_output(
             [sys.executable, "-c", CACHED, tmp_path],
-            cwd=pathlib.Path(__file__).parents[2],
+            cwd=ROOT,
             env=os.environ | {"PYTHONHASHSEED": seed},
             text=True,
         ).split()

@@ -17,7 +17,7 @@ import fusion
 from benchmarks.workloads import steps
 from fusion.plan import chooser
 from fusion.report import text
-from tests.fusion.test_views import Page
+from tests.fusion.report.test_views import Page
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 MIB = 1 << 20

@@ -1,7 +1,6 @@
 """Whole steps, sharded over two processes of four CPU devices each."""
 
 import os
-import pathlib
 import socket
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks import meshes
+from tests.support import ROOT
 
 WORKER = """
 import functools, sys, warnings, jax
@@ -20,6 +20,7 @@ _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
 jax.config.update("jax_num_cpu_devices", 4)
 address, rank, name, kind = sys.argv[1:]
 import fusion
+from tests.support import ROOT
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address,
                            cluster_detection_method="deactivate", initialization_timeout=60)
 from benchmarks import meshes
@@ -42,7 +43,7 @@ def differences(name, kind):
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", WORKER, address, str(rank), name, kind],
-            cwd=pathlib.Path(__file__).parents[2],
+            cwd=ROOT,
             env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
             text=True,

@@ -1,0 +1,1 @@
+"""Sharded programs, and every `jit` at once."""

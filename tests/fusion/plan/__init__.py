@@ -1,0 +1,1 @@
+"""Which kernels run, by estimate or by measurement."""

@@ -1,0 +1,1 @@
+"""What a fused function does under JAX's transformations, settings and libraries."""

@@ -1,0 +1,1 @@
+"""`explain`, its remedies and its views."""
