@@ -20,7 +20,6 @@ _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
 jax.config.update("jax_num_cpu_devices", 4)
 address, rank, name, kind = sys.argv[1:]
 import fusion
-from tests.support import ROOT
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address,
                            cluster_detection_method="deactivate", initialization_timeout=60)
 from benchmarks import meshes
