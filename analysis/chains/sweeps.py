@@ -218,7 +218,7 @@ class Sweeps:
         for op, place in _onward(value, at):
             if value in loaded or op.output in reading.plane.at or op.output in self._owner:
                 break
-            if op.name not in REGROUPINGS:
+            if op.name in elementwise.NAMES:
                 read = reading.beside_result(self._owner)
                 others = {
                     v: read(v, operand_coordinates(v, at)) for v in op.inputs if v is not value

@@ -275,3 +275,11 @@ def test_a_region_saves_no_scores_that_are_joined_to_a_sink():
     fused = fusion.fuse(plain, backend="triton", interpret=not harness.ON_GPU)
     result = jax.jit(both, static_argnums=0)(fused, *args)
     harness.assert_right(lambda *args: both(plain, *args), args, result)
+
+
+def test_a_slice_of_everything_after_a_chain():
+    def fn(q, k, v):
+        out = mix(jax.nn.softmax(scores(q, k)), v)
+        return jnp.tanh(jax.lax.slice(out, (0, 0), out.shape))
+
+    check(fn, qkv(t=70, d=16), backend="triton")
