@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -136,16 +137,24 @@ def release(ops: Iterable[Op]) -> None:
                     pending.append(value.op)
 
 
-def transparent_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-    """The body of a call that changes nothing about how its equations run."""
+def _called_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """The jaxpr that an equation runs once, on its own operands."""
     match eqn.primitive.name:
-        case "jit" if compat.is_plain_jit(eqn):
+        case "jit" | "remat2":
             return eqn.params["jaxpr"]
         case "custom_jvp_call" | "custom_vjp_call" | "closed_call" | "eval_jaxpr" | "fuse":
             return eqn.params["call_jaxpr"]
-        case "remat2" if not (eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"])):
-            return eqn.params["jaxpr"]
     return None
+
+
+def transparent_body(eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """The body of a call that changes nothing about how its equations run."""
+    match eqn.primitive.name:
+        case "jit" if not compat.is_plain_jit(eqn):
+            return None
+        case "remat2" if eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"]):
+            return None
+    return _called_body(eqn)
 
 
 def _pieces(eqn: core.JaxprEqn) -> Sequence[tuple[int, int]] | None:
@@ -234,13 +243,32 @@ class Graph:
             if caller is not None:
                 own = source.replace(traceback=None) if keep_line else source
                 source = places.called_from(own, caller)
-            inputs = read(eqn.invars)
+            inputs = self._as_expected(eqn, read(eqn.invars), source)
             if (body := self._inline(eqn)) is not None:
                 outputs = self._read(body, inputs, source, keep_line)
             else:
                 outputs = self._append(eqn, inputs, source)
             env.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
+
+    def _as_expected(
+        self, eqn: core.JaxprEqn, inputs: list[Value], source: SourceInfo
+    ) -> list[Value]:
+        """The operands of a call, sharded as its body takes them.
+
+        `jvp` types the tangents in a body like their primals, however the caller's are sharded.
+        """
+        if (body := _called_body(eqn)) is None:
+            return inputs
+        operands = []
+        for value, wanted in zip(inputs, body.in_avals, strict=True):
+            if compat.mesh_axes(value.aval) != compat.mesh_axes(wanted):
+                reshard = functools.partial(jax.sharding.reshard, out_shardings=wanted.sharding)
+                with eqn.ctx.manager:
+                    jaxpr = compat.trace(reshard, [value.aval])
+                (value,) = self._read(jaxpr, [value], source, keep_line=True)
+            operands.append(value)
+        return operands
 
     def _append(self, eqn: core.JaxprEqn, inputs: list[Value], source: SourceInfo) -> list[Value]:
         if eqn.primitive is witness_p:

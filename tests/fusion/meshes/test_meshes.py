@@ -215,6 +215,24 @@ def test_a_constant_that_is_sharded_stays_so():
     assert compare(fuse(fn), fn, *place([X], [P("data")])) == 1
 
 
+@pytest.mark.parametrize("specs", [(P("data"), P()), slow((P(), P("data")))])
+@pytest.mark.parametrize(
+    "call",
+    [jax.checkpoint, fuse, slow(jax.jit), slow(functools.partial(jax.jit, out_shardings=P()))],
+)
+def test_a_tangent_may_be_sharded_unlike_its_primal(call, specs):
+    def tangents(call, x, w, t):
+        return jax.jvp(lambda x: call(lambda x, w: jax.vmap(jnp.dot)(x, w) * 2)(x, w), (x,), (t,))
+
+    primal, tangent = specs
+    arrays = X.reshape(2, 8, 32), V.reshape(2, 32, 32), X[::-1].reshape(2, 8, 32)
+    args = place(arrays, (primal, primal, tangent), AxisType.Explicit)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        fused = fuse(functools.partial(tangents, call))
+        plain = functools.partial(tangents, jax.jit if call is fuse else call)
+        assert compare(fused, plain, *args) == 2
+
+
 def test_two_meshes_of_the_same_devices_may_meet():
     line = NamedSharding(Mesh(np.array(jax.devices("cpu")), "all"), P("all"))
     args = jax.device_put(X, line), *place([W], [P()])
