@@ -84,7 +84,7 @@ class _Call:
         def assembly(*operands: jax.Array) -> list[jax.Array]:
             return _call_p.bind(*operands, call=self)
 
-        there = jax.sharding.SingleDeviceSharding(gpu)
+        there = jax.sharding.make_single_device_sharding(gpu)
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there) for x in self.operands]
         # A program that comes from JAX's compilation cache must not wait for ptxas here.
         with compat.least_cached_seconds(0.0), jax.enable_x64(True):
