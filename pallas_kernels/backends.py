@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 import jax
 
 from analysis import dtypes
-from analysis.ir.gemm import GemmFusion
+from analysis.ir.gemm import Array, GemmFusion
 from analysis.reasons import Refusal
 from pallas_kernels.config import Config, MosaicConfig, TritonConfig
 from pallas_kernels.cost import timing
@@ -37,6 +38,12 @@ class SplitKernel:
     @property
     def source(self) -> str:
         return f"{self.products.source}\n{self.epilogue.source}"
+
+    @property
+    def arrays(self) -> list[Array]:
+        """Those of either launch. Both have the inputs and the sums, which count once."""
+        first, second = (collections.Counter(x.arrays) for x in (self.products, self.epilogue))
+        return list((first | second).elements())
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         return self.epilogue(*inputs, *self.products(*inputs))

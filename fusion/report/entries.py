@@ -69,13 +69,26 @@ class PlannedFusion(Fusion):
         gemm = self.gemm
         return f"b={gemm.b} " * (gemm.b > 1) + f"m={gemm.m} n={gemm.n} k={gemm.k}"
 
-    def emit(self) -> str:
-        """The kernel as text."""
+    def _kernel(self) -> backends.Kernel | chain_backends.ChainKernel:
         match self.gemm, self.config:
             case Chain() as chain, ChainConfig() as tiling:
-                return chain_backends.build(chain, tiling, self.device, self.name).source
+                return chain_backends.build(chain, tiling, self.device, self.name)
         assert isinstance(self.gemm, GemmFusion) and isinstance(self.config, Config)
-        return backends.build(self.gemm, self.config, self.device, self.name).source
+        return backends.build(self.gemm, self.config, self.device, self.name)
+
+    def emit(self) -> str:
+        """The kernel as text."""
+        return self._kernel().source
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory for its partial results, and for padded or transposed copies of operands."""
+        own = *self.gemm.inputs, *(result.array for result in self.gemm.results)
+        launched, shared = (
+            collections.Counter(array.nbytes for array in arrays)
+            for arrays in (self._kernel().arrays, own)
+        )
+        return sum((launched - shared).elements())
 
     @property
     def block_k(self) -> int:

@@ -137,7 +137,7 @@ def explain(
 
     with within(top):
         walk(top, visit)
-    return _report(ledger, gpu is None, ledger.totals(top))
+    return _report(ledger, gpu is None, ledger.totals(top, _donated(whole, whole, ())))
 
 
 def _is_partitioned(shard_map: Op, body: core.Jaxpr) -> bool:

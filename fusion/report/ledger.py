@@ -22,7 +22,7 @@ from fusion.plan import chains
 from fusion.plan.chooser import Choice
 from fusion.plan.planner import Plan
 from fusion.region.lowering import kernel_name
-from fusion.report import traffic
+from fusion.report import memory, traffic
 from fusion.report.entries import Leftover, PlannedFusion, Totals
 from fusion.report.traffic import Pass
 from pallas_kernels.chains import costs
@@ -129,12 +129,19 @@ def _fused_into(launch: Pass, stored: Mapping[Value, Pass]) -> Iterator[Op]:
         seen.update(makers)
 
 
-def _peak_bytes(graphs: Sequence[tuple[Graph, Around, Sequence[Pass]]]) -> int:
-    """For graphs in the order in which they were walked."""
-    inner: dict[Op, int] = {}
+def _peak_bytes(
+    graphs: Sequence[tuple[Graph, Around, Sequence[Pass]]],
+    scratch: Mapping[Op, int],
+    donated: Sequence[int],
+) -> int:
+    """For graphs in the order in which they were walked. `scratch` has that of each kernel."""
+    inner = dict(scratch)
     peak = 0
     for graph, around, launches in reversed(graphs):
-        peak = traffic.peak_bytes(launches, set(graph.outputs), inner)
+        # A loop's carry, and a result of a donated argument's type, have no buffer to spare.
+        taken = set() if around else {graph.inputs[i].aval for i in donated}
+        lenders = {v for v in graph.outputs if not around and v.aval not in taken}
+        peak = memory.peak_bytes(launches, set(graph.outputs), lenders, inner)
         if around:
             inner[around[-1]] = max(peak, inner.get(around[-1], 0))
     return peak
@@ -150,6 +157,7 @@ class Ledger:
         self.shortcuts: list[Reason] = []
         self.device = device
         self._graphs: list[tuple[Graph, Around, Sequence[Pass]]] = []
+        self._entries: dict[Op, PlannedFusion] = {}
         self._seconds = 0.0
         self._fused_flops = self._left_flops = 0
 
@@ -164,6 +172,7 @@ class Ledger:
         }
         seconds = sum(times.values()) + sum(kernel.entry.seconds for kernel in kernels)
         self._graphs.append((graph, around, launches))
+        self._entries |= {kernel.op: kernel.entry for kernel in kernels}
         self._seconds += runs * seconds
         self._count_flops(graph, kernels, runs)
         self.fusions += (self._completed(kernel, around) for kernel in kernels)
@@ -200,7 +209,7 @@ class Ledger:
         for why in plan.declined:
             if same := named.get((why.operation, why.source)):
                 op = same.popleft()
-                found.append(_leftover(why, op, times[op], around))
+                found.append(_leftover(why, op, times.get(op, 0.0), around))
             else:  # It is inside something that the model cannot see into.
                 found.append(Leftover(**dataclasses.asdict(why), runs=_runs(around)))
         return found
@@ -230,8 +239,8 @@ class Ledger:
     def fused_share(self) -> float:
         return self._fused_flops / (self._fused_flops + self._left_flops or 1)
 
-    def totals(self, top: core.Jaxpr) -> Totals:
-        """`top` is the jaxpr whose plans were added."""
+    def totals(self, top: core.Jaxpr, donated: Sequence[int]) -> Totals:
+        """`top` is the jaxpr whose plans were added, and `donated` its donated arguments."""
         plain: list[tuple[Graph, Around, Sequence[Pass]]] = []
 
         def visit(jaxpr: core.Jaxpr, around: Around) -> Graph:
@@ -239,10 +248,11 @@ class Ledger:
             plain.append((graph, around, traffic.passes(graph.ops, graph.outputs, {})))
             return graph
 
-        peak = xla_peak = _peak_bytes(self._graphs)
+        scratch = {op: entry.scratch_bytes for op, entry in self._entries.items()}
+        peak = xla_peak = _peak_bytes(self._graphs, scratch, donated)
         if self.fusions or self.shortcuts:
             walk(top, visit)
-            xla_peak = _peak_bytes(plain)
+            xla_peak = _peak_bytes(plain, {}, donated)
         gain = sum(f.runs * (f.times[1] - f.times[0]) for f in self.fusions)
         # The plans no longer hold the work that a shortcut saves. And an unmeasured chain was
         # judged against the best that separate kernels could do, which XLA is far from.

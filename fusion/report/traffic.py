@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import graphlib
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -57,9 +56,14 @@ def size(value: Value) -> int:
     return value.nbytes if value.dtype in dtypes.NAMES else value.size * value.dtype.itemsize
 
 
+def _is_outer_product(op: Op) -> bool:
+    """XLA runs a product that sums nothing as a multiplication."""
+    return op.name == "dot_general" and _extents(op)["k"] == 1
+
+
 def is_fusible(op: Op) -> bool:
     """Whether XLA computes it inside the fusions that use it."""
-    return op.name in support.RECOMPUTABLE or op.name in _VIEWS
+    return op.name in support.RECOMPUTABLE or op.name in _VIEWS or _is_outer_product(op)
 
 
 def is_loop_work(op: Op) -> bool:
@@ -74,14 +78,23 @@ def bytes_read(value: Value, readers: Sequence[Op]) -> int:
     return size(value)
 
 
-def flops(op: Op) -> int:
-    """Of a product. A ragged one counts each row once."""
+def _extents(op: Op) -> dict[str, int]:
+    """Of a product. One that is symbolic, or that the analysis cannot read, is empty."""
     try:
         axes = products.axes(op)
     except Refusal:
-        return 0
-    extents = [axes.extent(name) for name in "bmnk"]
-    return 2 * math.prod(extents) if all(isinstance(n, int) for n in extents) else 0
+        return dict.fromkeys("bmnk", 0)
+    return {name: n if isinstance(n := axes.extent(name), int) else 0 for name in "bmnk"}
+
+
+def flops(op: Op) -> int:
+    """Of a product. A ragged one counts each row once."""
+    return 2 * math.prod(_extents(op).values())
+
+
+def components(op: Op) -> int:
+    """Of a ragged product, whose last operand has one 32-bit extent for each."""
+    return max(size(op.inputs[2]) // 4, 1)
 
 
 def seconds(launch: Pass, device: Device) -> float:
@@ -93,7 +106,7 @@ def seconds(launch: Pass, device: Device) -> float:
     if slowdown >= 2 and "HIGHEST" in str(op.params.get("precision")):
         slowdown = _FULL_F32_SLOWDOWN
     if op.name != "dot_general":  # XLA multiplies every row by every component's weight.
-        slowdown *= max(size(op.inputs[2]) // 4, 1)
+        slowdown *= components(op)
     return timing.overlapped(memory, flops(op) * slowdown / device.flops)
 
 
@@ -155,7 +168,7 @@ class _Scheduler:
     def launch(self, op: Op, limits: Mapping[Value, int]) -> Pass | None:
         reads = self._reads(op, limits)
         arithmetic = sum(self._arithmetic.pop(value, 0) for value in op.inputs)
-        if op.name in elementwise.TABLE and size(op.output):
+        if (op.name in elementwise.TABLE or _is_outer_product(op)) and size(op.output):
             arithmetic += op.output.size
         if self._stays_fused(op, reads):
             self._sources[op.output], self._arithmetic[op.output] = reads, arithmetic
@@ -185,20 +198,6 @@ def passes(
         if launch := scheduler.launch(op, limits):
             found.append(launch)
     return found
-
-
-def peak_bytes(
-    launches: Sequence[Pass], ignored: Collection[Value], inner: Mapping[Op, int]
-) -> int:
-    """The most bytes that are live at once. `inner` has that of each loop's or call's body."""
-    last_use = {value: i for i, launch in enumerate(launches) for value in launch.reads}
-    changes = [0] * (len(launches) + 1)
-    for i, launch in enumerate(launches):
-        for value in (value for value in launch.writes if value not in ignored):
-            changes[i] += size(value)
-            changes[last_use.get(value, i) + 1] -= size(value)
-    live = itertools.accumulate(changes)
-    return max((n + inner.get(x.op, 0) for x, n in zip(launches, live, strict=False)), default=0)
 
 
 def _neighbours(start: Sequence[Op], downstream: bool) -> list[Op]:

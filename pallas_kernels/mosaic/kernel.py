@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-from analysis.ir.gemm import GemmFusion
+from analysis.ir.gemm import Array, GemmFusion
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
 from pallas_kernels.mosaic.listing import listing
@@ -44,6 +44,11 @@ class MosaicKernel:
     @property
     def source(self) -> str:
         return listing(self.name, self.plan)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The launch's inputs and outputs."""
+        return [*self.plan.outputs.inputs, *self.plan.outputs.buffers]
 
     def program(self, m: Machine) -> None:
         """What each thread does."""

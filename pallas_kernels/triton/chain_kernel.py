@@ -8,6 +8,7 @@ import jax
 
 from analysis.dtypes import F32
 from analysis.ir.chain import Chain
+from analysis.ir.gemm import Array
 from analysis.ir.nodes import Apply, Load, Node, holding, select
 from analysis.ir.terms import find
 from pallas_kernels.chains import finishing
@@ -70,6 +71,11 @@ class TritonChainKernel:
             built.program, exact=built.chain.exact, round_tf32=False, native_fp8=False
         )
         return emitter.function(self.name)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The launch's inputs and outputs."""
+        return [*self.built.program.inputs, *self.built.program.outputs]
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         program = self.built.program

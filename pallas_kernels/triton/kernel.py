@@ -6,7 +6,7 @@ import math
 
 import jax
 
-from analysis.ir.gemm import GemmFusion
+from analysis.ir.gemm import Array, GemmFusion
 from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
 from pallas_kernels.tiling.gemm_program import gemm_program, k_loops
@@ -37,6 +37,11 @@ class TritonKernel:
             self.program, exact=fusion.exact, round_tf32=rounds, native_fp8=native_fp8
         )
         self.source = emitter.function(name)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The launch's inputs and outputs."""
+        return [*self.outputs.inputs, *self.outputs.buffers]
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         buffers = launch(

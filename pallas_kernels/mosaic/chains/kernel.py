@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from analysis.ir.chain import Chain
+from analysis.ir.gemm import Array
 from pallas_kernels.chains import finishing
 from pallas_kernels.config import ChainConfig
 from pallas_kernels.device import Device
@@ -36,6 +37,11 @@ class MosaicChainKernel:
         self.plan = FeedPlan(self.built, device)
         if interpret:
             self.plan.blocks = min(self.plan.blocks, SIMULATED_CORES)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The launch's inputs and outputs."""
+        return [*self.built.program.inputs, *self.built.program.outputs]
 
     def program(self, m: Machine) -> None:
         """What each thread does."""

@@ -18,6 +18,8 @@ from benchmarks.workloads import steps
 from fusion.plan import chooser
 from fusion.report import text
 from tests.fusion.report.test_views import Page
+from tests.support.h100 import compile_for_h100
+from tests.support.harness import cross_compiles
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 MIB = 1 << 20
@@ -89,7 +91,47 @@ def test_peak_memory_counts_what_is_stored():
         return jax.nn.logsumexp(jnp.dot(x, w, preferred_element_type=F32), 1).sum()
 
     totals = explain(loss, *specs((1024, 64), (64, 16384))).totals
-    assert 64 * MIB <= totals.xla_peak_bytes < 65 * MIB and totals.peak_bytes < MIB
+    assert 64 * MIB <= totals.xla_peak_bytes < 65 * MIB
+    assert MIB <= totals.peak_bytes < 2 * MIB  # Each tile's maximum and sum.
+
+
+def _squares(x, w):
+    return jnp.square(jax.vmap(jnp.outer)(x, x @ w)).sum(0)
+
+
+def _grouped(x, w):
+    return lax.ragged_dot(x, w, jnp.full(len(w), len(x) // len(w)))
+
+
+@cross_compiles
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        pytest.param(lambda x, w: jnp.tanh(x @ w), [(4097, 1001), (1001, 2047)], id="padded"),
+        pytest.param(lambda x, w: (x @ w).argmax(1), [(8192, 64), (64, 32768)], id="partial"),
+        pytest.param(_grouped, [(4096, 512), (8, 512, 512)], id="ragged", marks=pytest.mark.slow),
+    ],
+)
+def test_peak_memory_is_near_that_of_the_compiled_program(fn, shapes):
+    args = specs(*shapes)
+    totals = fusion.explain(fn, *args, backend="mosaic", device="h100").totals
+    estimates = {fusion.fuse(fn, backend="mosaic"): totals.peak_bytes, fn: totals.xla_peak_bytes}
+    for program, estimate in estimates.items():
+        actual = compile_for_h100(program, *args).memory_analysis().temp_size_in_bytes
+        assert estimate == pytest.approx(actual, rel=0.1, abs=MIB)
+
+
+def test_xla_is_not_charged_for_memory_that_it_shares_or_never_fills():
+    def activated(x, w):
+        return jax.nn.gelu(x @ w)
+
+    def in_place_of_x(x, w):
+        return activated(x, w) + x
+
+    args = specs((4096, 1024), (1024, 1024))
+    assert explain(activated, *args).totals.xla_peak_bytes == 0
+    assert explain(jax.jit(in_place_of_x, donate_argnums=0), *args).totals.xla_peak_bytes == 8 * MIB
+    assert explain(_squares, *args).totals.xla_peak_bytes == 12 * MIB  # The product, and the sum.
 
 
 def _normalised(x, w):
