@@ -207,7 +207,9 @@ def test_enable_does_not_fuse_the_trials_own_programs(watch, monkeypatch):
     monkeypatch.setattr(backends, "build", lambda *args: built.append(args) or build(*args))
     with fusion.enable(backend="triton", interpret=True):
         report()
-    assert len(built) == len(watch.trials) == 1
+    # The report builds the kernel too, only to count its scratch, and so with no `interpret`.
+    to_run = [args for args in built if args[4:] == (True,)]
+    assert len(to_run) == len(watch.trials) == 1
 
 
 def test_an_interrupt_loses_no_finished_trial(watch, cache, monkeypatch):
