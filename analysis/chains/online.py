@@ -1,15 +1,21 @@
 """The algebra that frees a sum over a row from that row's own statistics.
 
-Four identities hold for any weight `w`, row value `r` and shift `s`:
+Five identities hold for any weights `w` and `u`, row values `r` and `e`, and shift `s`:
 
 1. `sum(r * w) = r * sum(w)`
 2. `sum(exp(x - s) * w) = exp(top - s) * sum(exp(x - top) * w)`, where `top = max(x)`
 3. `sum_n((g . v[n]) * w[n]) = g . sum_n(w[n] * v[n])`
 4. `max(x - s) = max(x) - s`
+5. `sum(w + r * u) = sum(w + e * u) + (r - e) * sum(u)`
 
 The first two move a softmax past the product that follows it, so that one sweep finds the maximum,
-the denominator and the product. The third finds a sum in a softmax's gradient from that product.
-The fourth serves scores that are shifted twice, as by hand and then by `jax.nn.softmax`.
+the denominator and the product. The fourth serves scores that are shifted twice, as by hand and
+then by `jax.nn.softmax`.
+
+The third finds the row term `r` of a softmax's gradient from that product. But the product was
+rounded, so this is only an estimate `e`, and the queries' gradient would multiply its error by the
+mean of the keys. By the fifth, one sweep works with `e`, finds `r` meanwhile, and corrects its
+result. With no estimate, the two sums on the right would be large and cancel.
 """
 
 from __future__ import annotations
@@ -27,6 +33,7 @@ from analysis.dtypes import F16, F32
 from analysis.ir.chain import Decay, Inner, Total
 from analysis.ir.nodes import Apply, Constant, Node, constant, select, unwidened
 from analysis.ir.simplify import is_constant, negated, replaced, simplified
+from analysis.ir.terms import find
 
 _ONE = constant(1, F32)
 
@@ -176,7 +183,7 @@ def carried(
 
 
 def through_product(weight: Node, product: Total, result: Node) -> Node | None:
-    """Identity 3: the sum of `weight` over a row, from the `result` of an earlier `product`."""
+    """Identity 3: nearly the sum of `weight` over a row, from an earlier `product`'s `result`."""
     ours, theirs = factorise(weight, False), factorise(product.weight, True)
     (row, varying), (known_row, known) = ours.split(product.over), theirs.split(product.over)
     extra = [x for x, power in varying.items() if power != known.get(x)]
@@ -196,3 +203,51 @@ def through_product(weight: Node, product: Total, result: Node) -> Node | None:
             return None
         row[factor] = row.get(factor, 0) - power
     return _product(row, Inner(F32, widened(other), widened(result), inner.axis))
+
+
+def _coefficient(weight: Node, x: Node) -> Node | None:
+    """The `u` for which `weight` is `w + x * u`, but for rounding, if it has that form."""
+
+    def has_x(node: Node) -> bool:
+        return x in find(node, type(x))
+
+    @functools.cache
+    def visit(node: Node) -> Node | None:
+        if node is x:
+            return constant(1, x.dtype)
+        if not isinstance(node, Apply) or node.dtype not in FLOATS:
+            return None
+        parts = {arg: visit(arg) for arg in node.args if has_x(arg)}
+        if not all(parts.values()):
+            return None
+        zero = constant(0, node.dtype)
+        match node.op, node.args:
+            case "add" | "add_any" | "sub", (a, b) if not has_x(b):
+                return parts[a]
+            case "add" | "add_any", (a, b) if not has_x(a):
+                return parts[b]
+            case "add" | "add_any" | "sub" | "neg" | "convert" | "product", args:
+                args = tuple(parts.get(arg) or zero for arg in args)
+            case "select", (holds, a, b):
+                args = holds, parts.get(a) or zero, parts.get(b) or zero
+            case "mul" | "div", (a, b) if not has_x(b) or (node.op == "mul" and not has_x(a)):
+                args = parts.get(a) or a, parts.get(b) or b
+            case _:
+                return None
+        return simplified(Apply(node.dtype, node.op, args, node.params))
+
+    return visit(weight)
+
+
+def corrected(total: Total, statistic: Node, estimate: Node) -> Node | None:
+    """Identity 5: a sum that uses `estimate` for `statistic`, plus what that leaves out."""
+    if total.values and total.values.dtype == F16:
+        return None  # The coefficient alone could leave the range of f16.
+    if (coefficient := _coefficient(total.weight, statistic)) is None:
+        return None
+    nearly, change = (
+        Total(F32, "add", weight, total.values, total.axis, total.over)
+        for weight in (replaced(total.weight, {statistic: estimate}), coefficient)
+    )
+    # In a row with no key the statistic may be NaN, and a mask keeps it out of every term.
+    return nearly + select(change.compare("ne", 0), (statistic - estimate) * change, 0)

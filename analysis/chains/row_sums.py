@@ -2,7 +2,8 @@
 
 A sum or a maximum over both rows and columns would otherwise be a chain with one row, on one SM.
 And a sum over the batch that comes first, as for a learnt slope, would leave an array of the
-scores' size, so it is postponed.
+scores' size, so it is postponed. A sum of one term, as the derivative of `keepdims` leaves, would
+hide a row's statistic from the scores that use it, so it becomes a reshape.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from analysis.dtypes import BF16, F16, F32
 from analysis.idioms.matching import CAST, DEPTH, Replacement, cone, is_plain
 from analysis.program.graph import Graph, Op, Value, evaluate
 from analysis.reasons import Refusal
+from analysis.rules.support import RECOMPUTABLE
 
 _MOVES = REGROUPINGS | {"neg"}
 _KEEPING_FINITE = _MOVES | {CAST, "iota", "add", "sub", "abs", "max", "min"}
+_MAX_ROW_VALUES = 64  # It keeps planning linear.
 
 
 def _whole_sums(plane: Plane) -> Iterator[tuple[Op, tuple[int, ...]]]:
@@ -108,7 +111,22 @@ def _postponed(plane: Plane) -> Iterator[tuple[Op, Replacement]]:
             yield way[-1], (fn, [sink.value, *factors])
 
 
+def _sums_of_one_term(plane: Plane) -> Iterator[Op]:
+    """Those that follow the plane's statistics."""
+    found = [sink.op.output for sink in plane.sinks if sink.is_statistic]
+    for value in found:
+        for op in value.users:
+            is_idle = op.name == "reduce_sum" and op.output.size == value.size and is_plain(op)
+            if is_idle:
+                yield op
+            is_row = (is_idle or op.name in RECOMPUTABLE) and op.output.size == value.size
+            if is_row and op.output not in found and len(found) < _MAX_ROW_VALUES:
+                found.append(op.output)
+
+
 def _by_rows(plane: Plane) -> Iterator[tuple[Op, Replacement]]:
+    for op in _sums_of_one_term(plane):
+        yield op, (functools.partial(lax.reshape, new_sizes=op.output.shape), op.inputs)
     for op, axes in _whole_sums(plane):
         yield op, (functools.partial(_in_two_steps, op, axes), op.inputs)
 

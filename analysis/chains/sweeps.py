@@ -87,12 +87,13 @@ class Sweeps:
         sinks = sorted(reading.plane.sinks, key=lambda sink: order.position[sink.op])
         totals = {sink: self._total(sink) for sink in sinks}
         products = list(self._finished_products(totals, witnessed))
-        closed = {sink: self._closed(sink, totals[sink], products) for sink in sinks}
+        # For the load of a statistic, the load of its estimate.
+        self._estimates: dict[Node, Node] = {}
         for sink in sinks:
-            if node := closed[sink]:
-                self._add(self._start(sink, frozenset()), sink, node)
-            else:
-                self._place(sink, totals[sink])
+            if node := self._estimated(sink, totals[sink], products):
+                self._add_estimate(sink, node)
+            self._place(sink, totals[sink])
+        self._drop_unread_estimates()
         for sink in sinks:
             if sink.matrix:
                 self._follow_result(sink.op.output)
@@ -143,11 +144,11 @@ class Sweeps:
                 value, at = op.output, place
             yield self._order.position[sink.op], totals[sink], reading.load(value, at)
 
-    def _closed(
+    def _estimated(
         self, sink: Sink, total: Node, products: Iterable[tuple[int, Node, Load]]
     ) -> Node | None:
-        """A sum that needs no sweep, because an earlier product has done its work."""
-        if not isinstance(total, Total) or total.op != "add" or total.values:
+        """A sum as the rounded result of an earlier product gives it, with no sweep."""
+        if not (sink.is_statistic and isinstance(total, Total) and total.op == "add"):
             return None
         for position, product, result in products:
             is_earlier = position < self._order.position[sink.op]
@@ -156,6 +157,21 @@ class Sweeps:
             if node := online.through_product(total.weight, product, result):
                 return node
         return None
+
+    def _add_estimate(self, sink: Sink, node: Node) -> None:
+        reading, sweep = self._reading, self._start(sink, frozenset())
+        exact = reading.wide[sink.op.output]
+        estimate = Value(exact.aval, exact.shape)
+        sweep.ops.append(sink.op)
+        sweep.results[estimate], self._owner[estimate] = (node, sink.place), sweep
+        self._estimates[reading.load(exact, sink.place)] = reading.load(estimate, sink.place)
+
+    def _drop_unread_estimates(self) -> None:
+        """They would keep a product's result from going on through its epilogue."""
+        loaded = self._reading.loaded
+        unread = set(loaded(list(self._estimates.values())))
+        unread -= set(loaded([sweep.nodes for sweep in self.all]))
+        self.all = [sweep for sweep in self.all if unread.isdisjoint(sweep.results)]
 
     def _start(self, sink: Sink, over: frozenset[str]) -> Sweep:
         self.all.append(Sweep(over, self._order.position[sink.op]))
@@ -166,19 +182,27 @@ class Sweeps:
         for sweep in self.all:
             if not isinstance(total, Total) or sweep.over != sink.over:
                 continue
-            widths = [t.axis for t in find([total, *sweep.nodes], Total) if t.values]
-            is_near = self._order.position[sink.op] - sweep.first < _MAX_SPAN
-            if sum(map(extent_of, widths)) > MAX_WIDTH or not is_near:
+            if self._order.position[sink.op] - sweep.first >= _MAX_SPAN:
                 continue
-            node: Node | None = total
-            if sweep.is_pending(total) and total.op == "max":
-                node = online.moved_maximum(total, sweep.maxima)
-            elif sweep.is_pending(total):
-                can_move = not (total.values and sweep.is_pending(total.values))
-                node = online.carried(total, sweep.is_pending, sweep.maxima) if can_move else None
-            if node and (node := self._within(sweep, node)):
+            node = self._freed(sweep, total) if sweep.is_pending(total) else total
+            widths = [t.axis for t in find([node, *sweep.nodes], Total) if t.values]
+            fits = sum(map(extent_of, widths)) <= MAX_WIDTH
+            if node and fits and (node := self._within(sweep, node)):
                 return self._add(sweep, sink, node)
         return self._add(self._start(sink, sink.over), sink, total)
+
+    def _freed(self, sweep: Sweep, total: Total) -> Node | None:
+        """`total`, with the statistics that `sweep` is still finding moved out of its weight."""
+        if total.op == "max":
+            return online.moved_maximum(total, sweep.maxima)
+        if total.values and sweep.is_pending(total.values):
+            return None
+        if node := online.carried(total, sweep.is_pending, sweep.maxima):
+            return node
+        match [load for load in find(total, Load) if load in sweep.statistics]:
+            case [statistic] if statistic in self._estimates:
+                return online.corrected(total, statistic, self._estimates[statistic])
+        return None
 
     def _within(self, sweep: Sweep, node: Node) -> Node | None:
         """`node` in terms of the sweep's own totals, unless it needs the sweep to have finished."""

@@ -46,7 +46,7 @@ def test_attention_with_shared_heads_is_three_kernels(backend):
     fn = gradients(functools.partial(jax.nn.dot_product_attention, is_causal=True))
     specs = "bf16[130,2,16] bf16[130,1,16] bf16[130,1,16] bf16[130,2,16]"
     run = check(fn, specs, backend=backend, kernels=3)
-    assert sorted(kernel.gemm.products for kernel in run.kernels) == [2, 3, 4]
+    assert sorted(kernel.gemm.products for kernel in run.kernels) == [3, 3, 4]
 
 
 @mostly_triton
@@ -130,10 +130,63 @@ def test_every_way_to_ask_is_right_and_linear_in_memory(way, fn):
     assert compiled.memory_analysis().temp_size_in_bytes < 2048**2
 
 
-def test_the_backward_region_takes_the_row_term_from_the_saved_result():
-    args = harness.arrays(qkv(t=130, d=16))
-    lowered = jax.jit(grad(loss_of(fuse(causal)))).lower(*args)
+def capped(q, k, v):
+    return mix(jax.nn.softmax(8 * jnp.tanh(scores(q, k) / 8)), v)
+
+
+def with_a_sink(q, k, v):
+    s = scores(q, k)
+    top = lax.stop_gradient(s.max(-1, keepdims=True))
+    e = jnp.exp(s - top)
+    return mix(e / (e.sum(-1, keepdims=True) + jnp.exp(-top)), v)
+
+
+def through_logsumexp(q, k, v):
+    s = scores(q, k)
+    return mix(jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True)), v)
+
+
+def off_centre(d=16, dtype="bf16"):
+    """Queries, keys and values, of which the last two have a mean, as a bias would give them."""
+    q, k, v = harness.arrays(qkv(t=130, d=d, dtype=dtype))
+    return q, k + 8, v + 8
+
+
+def weighed(fn):
+    """A loss whose cotangent needs the result, so the backward pass must find the row term."""
+
+    def loss(q, k, v):
+        out = fn(q, k, v).astype(F32)
+        return (out * jnp.cos(jnp.arange(out.size)).reshape(out.shape) + out**2 / 1024).sum()
+
+    return loss
+
+
+@mostly_triton
+@pytest.mark.parametrize("fn", [causal, where, in_bf16, capped, with_a_sink, through_logsumexp])
+@pytest.mark.parametrize("is_inside", [False, True], ids=["grad_of_fuse", "fuse_of_grad"])
+def test_the_keys_mean_does_not_magnify_the_rounding_of_the_result(fn, is_inside, backend):
+    args, fuse_here = off_centre(), functools.partial(fuse, backend=backend, strict=True)
+    fused = fuse_here(grad(weighed(fn))) if is_inside else grad(weighed(fuse_here(fn)))
+    lowered = jax.jit(fused).lower(*args)
+    harness.assert_right(grad(weighed(fn)), args, lowered.compile()(*args))
     assert len(harness.kernels(lowered)) == 3
+
+
+@pytest.mark.parametrize("d, dtype, kernels", [(16, "f16", 4), (160, "bf16", 5)])
+def test_a_row_term_that_cannot_be_corrected_gets_a_sweep_of_its_own(d, dtype, kernels):
+    def fn(q, k, v):
+        return jax.nn.softmax(q @ k.mT / 32) @ v
+
+    check(grad(weighed(fn)), qkv(t=130, d=d, dtype=dtype), backend="triton", kernels=kernels)
+    args = off_centre(d, dtype)
+    harness.assert_right(grad(weighed(fn)), args, harness.fused(grad(weighed(fn)), "triton")(*args))
+
+
+@on_each_backend
+def test_the_forward_sweep_finds_the_row_term_of_a_given_cotangent(backend):
+    args = *off_centre(), *harness.arrays("bf16[130,16]")
+    harness.assert_right(gradients(causal), args, harness.fused(gradients(causal), backend)(*args))
 
 
 def test_second_derivatives_and_tangents_stay_right():
