@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 
 from analysis.compat import checkify_jaxpr, private, register_check_rule
 
@@ -63,6 +63,17 @@ def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized
     )
     forwarded = [None if i is None else i - len(jaxpr.consts) for i in forwarded]
     return Linearized(forward, tangent, forwarded, nonzero_out, types.unpack()[2])
+
+
+def partially_evaluate(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Linearized:
+    """The same halves of a jaxpr that holds both passes, whose tangents are `unknown` inputs.
+
+    The results of `forward` are only those that are known.
+    """
+    forward, tangent, unknown_out, residuals = partial_eval.partial_eval_jaxpr_nounits(
+        jaxpr, unknown, instantiate=False
+    )
+    return Linearized(forward, tangent, [None] * len(residuals), unknown_out, ())
 
 
 def is_high_custom_derivative(eqn: JaxprEqn) -> bool:

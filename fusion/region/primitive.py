@@ -6,11 +6,13 @@ comes last, a backward pass is fused by the same rules, and no kernel needs a de
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from analysis.program.graph import REGION
 from analysis.program.walk import Params, bodies, has_products, with_bodies
@@ -32,20 +34,32 @@ def call(
 compat.register_checked_call(region_p, lambda fn, args, options, **_: call(fn, args, options))
 
 
+def _or_as_a_call(
+    rule: Callable[..., object],
+    stock: Callable[..., object],
+    *args: object,
+    options: Options,
+    **params: object,
+) -> object:
+    """Splits a region by `rule`, or by JAX's `stock` rule if that gives None or fails."""
+    result = failures.attempt(
+        "choosing the residuals of a function",
+        options,
+        lambda: rule(*args, options=options, **params),
+        lambda _: None,
+    )
+    return stock(*args, options=options, **params) if result is None else result
+
+
 def register_linearization(rule: Callable[..., object]) -> None:
-    """Makes `rule` split a region for reverse mode. Where it fails, JAX's rule for a call does."""
+    """Makes `rule` split a region for reverse mode."""
+    compat.replace_linearization(region_p, functools.partial(_or_as_a_call, rule))
 
-    def guarded(
-        stock: Callable[..., object], *args: object, options: Options, **params: object
-    ) -> object:
-        return failures.attempt(
-            "choosing the residuals of a function",
-            options,
-            lambda: rule(*args, options=options, **params),
-            lambda _: stock(*args, options=options, **params),
-        )
 
-    compat.replace_linearization(region_p, guarded)
+def register_partial_evaluation(rule: Callable[..., object]) -> None:
+    """Makes `rule` split a region that holds both passes, as under `jax.checkpoint`."""
+    rules = partial_eval.custom_partial_eval_rules
+    rules[region_p] = functools.partial(_or_as_a_call, rule, rules[region_p])
 
 
 def carried_positions(name: str, params: Params, body: core.Jaxpr) -> tuple[int, ...]:

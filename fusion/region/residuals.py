@@ -16,13 +16,15 @@ smaller still (see `losses`).
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from analysis.chains.concatenations import take_apart
+from analysis.chains.driver import on_scores
 from analysis.compat import is_plain_jit, trace
 from analysis.grow.observed import Observed, merge_twins
 from analysis.program.graph import Graph, evaluate
@@ -89,6 +91,7 @@ class _Passes:
         self._remat = Remat(graph, needed, [value.users for value in tangent.inputs[: len(needed)]])
         self.saved = self._remat.saved
         self.stored = [value for value in self.saved if value.op is not None]
+        self._tangent_ops = tangent.ops
 
     def forward(self, *primals: jax.Array) -> list[jax.Array]:
         """The region's results, then `stored`, then the residuals that a user's rule structures."""
@@ -108,6 +111,10 @@ class _Passes:
         """The results' tangents, from the arrays of `saved` and then those of `varied`."""
         rebuilt = self._remat.rebuild(args[: len(self.saved)])
         return core.jaxpr_as_fun(self._stock.tangent)(*rebuilt, *args[len(self.saved) :])
+
+    def has_chains(self) -> bool:
+        """Whether the tangent program works on the scores of a chain, or computes them again."""
+        return self._remat.repeats_scores or bool(on_scores(self._tangent_ops))
 
     def prefers_gradient(self) -> bool:
         """Whether the region returns a loss whose gradient is no larger than its residuals."""
@@ -159,4 +166,33 @@ def _linearize(
     return outputs[:count], stock.nonzero, residuals, structured.unflatten(), tangent
 
 
+def _partially_evaluate(
+    staging: jax.core.Trace,
+    *tracers: partial_eval.JaxprTracer,
+    call_jaxpr: core.Jaxpr,
+    options: Options,
+) -> list[object] | None:
+    """JAX's rule: runs what is known, and stages the rest. None if no chain would gain by it.
+
+    `jax.checkpoint` does not linearize. It takes the JVP of a region, and splits that. And a
+    `scan` splits its body to hoist what no turn changes, which would store a whole mask.
+    """
+    unknown = [not tracer.pval.is_known() for tracer in tracers]
+    if not any(unknown) or call_jaxpr.effects:
+        return None
+    stock = compat.partially_evaluate(call_jaxpr, unknown)
+    passes = _Passes(stock, list(stock.nonzero).count(False), options)
+    if not passes.has_chains():
+        return None
+    primals = [tracer.pval.get_known() for tracer in tracers if tracer.pval.is_known()]
+    outputs = primitive.call(passes.forward, primals, options)
+    args = [*passes.residuals(primals, outputs), *itertools.compress(tracers, unknown)]
+    tangent = jax.make_jaxpr(passes.tangent)(*map(jax.typeof, args))
+    params = {"call_jaxpr": tangent.with_consts([]), "options": options}
+    staged = staging.default_process_primitive(primitive.region_p, [*tangent.consts, *args], params)
+    results = iter(outputs), iter(staged)
+    return [next(results[is_unknown]) for is_unknown in stock.nonzero]
+
+
 primitive.register_linearization(_linearize)
+primitive.register_partial_evaluation(_partially_evaluate)
