@@ -65,6 +65,14 @@ def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Linearized
     return Linearized(forward, tangent, forwarded, nonzero_out, types.unpack()[2])
 
 
+class PartialTrace(Protocol):
+    """What a rule of partial evaluation stages operations with. Its class is private."""
+
+    def default_process_primitive(
+        self, primitive: Primitive, args: Sequence[object], params: Mapping[str, object]
+    ) -> list[jax.Array]: ...
+
+
 def partially_evaluate(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Linearized:
     """The same halves of a jaxpr that holds both passes, whose tangents are `unknown` inputs.
 

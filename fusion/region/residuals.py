@@ -167,7 +167,7 @@ def _linearize(
 
 
 def _partially_evaluate(
-    staging: jax.core.Trace,
+    staging: compat.PartialTrace,
     *tracers: partial_eval.JaxprTracer,
     call_jaxpr: core.Jaxpr,
     options: Options,
@@ -184,7 +184,7 @@ def _partially_evaluate(
     passes = _Passes(stock, list(stock.nonzero).count(False), options)
     if not passes.has_chains():
         return None
-    primals = [tracer.pval.get_known() for tracer in tracers if tracer.pval.is_known()]
+    primals = [x for tracer in tracers if (x := tracer.pval.get_known()) is not None]
     outputs = primitive.call(passes.forward, primals, options)
     args = [*passes.residuals(primals, outputs), *itertools.compress(tracers, unknown)]
     tangent = jax.make_jaxpr(passes.tangent)(*map(jax.typeof, args))
