@@ -121,7 +121,9 @@ def _labels(op: Op) -> list[_Labels]:
         case name if name in REDUCTIONS or name == "squeeze":
             gone = params["dimensions" if name == "squeeze" else "axes"]
             return [first, [axis for axis in first if axis not in gone]]
-        case "iota" | "concatenate":
+        case "iota":
+            return alike()
+        case "concatenate":
             return alike([params["dimension"]])
         case "top_k" | "cumsum":
             return alike([params["axis"]])

@@ -11,7 +11,7 @@ from jax import lax
 from analysis.chains.reading import ends_in_16_bits
 from analysis.dtypes import BF16, F16, F32, DType
 from analysis.idioms.matching import CAST, history
-from analysis.pieces.cuts import resized
+from analysis.pieces.cuts import Cut, resized
 from analysis.pieces.section import Cuts, Section
 from analysis.program.graph import Op, Value, evaluate
 
@@ -25,6 +25,13 @@ def _sum_type(value: Value) -> DType:
 def _holds_bf16(value: Value) -> bool:
     source, steps = history(value, CAST, "transpose", "reshape")
     return source.dtype == BF16 and all(op.output.dtype in (BF16, F32) for op in steps)
+
+
+def _positions(iota: Value, cut: Cut, start: jax.Array | int, length: int) -> jax.Array:
+    """A piece of an iota that counts along the cut, and so does not start at zero."""
+    whole = lax.iota(iota.dtype, iota.shape[cut.axis])
+    piece = dataclasses.replace(cut, axis=0).read(whole, start, length)
+    return lax.broadcast_in_dim(piece, cut.shape(iota.shape, length), [cut.axis])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +81,10 @@ class Loop:
         """The results `so_far`, with those of one more piece."""
         made: dict[Value, jax.Array] = {}
         for op in self.section.ops:
+            along = self.cuts[op][-1]
+            if op.name == "iota" and along and along.axis == op.params["dimension"]:
+                made[op.output] = _positions(op.output, along, start, length)
+                continue
             operands = []
             for value, cut in zip(op.inputs, self.cuts[op], strict=False):
                 array = made.get(value, whole.get(value, value.constant))

@@ -84,8 +84,21 @@ def with_accuracy(x, w, labels):
     return cross_entropy(z, labels).mean() + (z.argmax(-1) == labels).mean()
 
 
+def paired_by_position(x, w, labels):
+    """As a contrastive loss: a row's own column is left out, and its partner is the next."""
+    z = logits(x.reshape(-1, WIDTH), w)
+    logs = jax.nn.log_softmax(jnp.where(jnp.eye(*z.shape, dtype=bool), -1e9, z))
+    return -(logs * jnp.eye(*z.shape, k=1)).sum() / len(z)
+
+
+def paired_across_the_batch(x, w, labels):
+    pairs = jnp.eye(BATCH * TIME, WORDS).reshape(BATCH, TIME, WORDS)
+    return optax.softmax_cross_entropy(logits(x, w), pairs).mean()
+
+
 LOSSES = [
     *(by_hand, ignoring, capped_with_bias_and_z_loss, focal),
+    *(paired_by_position, paired_across_the_batch),
     *(
         pytest.param(loss, marks=pytest.mark.slow)
         for loss in (plain, smoothed, tied, shifted, distilled, with_accuracy)
