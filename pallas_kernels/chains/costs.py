@@ -6,6 +6,7 @@ other instructions, and the unit that takes exponentials. The busiest sets the p
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -108,7 +109,10 @@ def _triton(chain: Chain, device: Device) -> Iterator[ChainConfig]:
 
 
 def configs(backend: str, chain: Chain, device: Device) -> Iterator[ChainConfig]:
-    return _mosaic(chain, device) if backend == "mosaic" else _triton(chain, device)
+    for config in _mosaic(chain, device) if backend == "mosaic" else _triton(chain, device):
+        yield config
+        if _partial_bytes(chain, config) > least_bytes(chain):  # Idle SMs may cost less than that.
+            yield dataclasses.replace(config, split=1)
 
 
 @functools.lru_cache(maxsize=64)
@@ -145,6 +149,12 @@ def least_bytes(chain: Chain) -> int:
     return chain.bytes_read(chain.results) + sum(result.array.nbytes for result in chain.results)
 
 
+def _partial_bytes(chain: Chain, config: ChainConfig) -> int:
+    """What the blocks that share a tile of rows store, for a later kernel to read and combine."""
+    width = sum(extent_of(total.axis) if total.values else 1 for total in chain.totals)
+    return (config.split > 1) * config.split * chain.b * chain.m * width * F32.itemsize
+
+
 def slowdown(chain: Chain) -> int:
     """How many times slower than 16-bit ones its products are."""
     if chain.operand_type != F32:
@@ -173,4 +183,6 @@ def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     cycles = math.ceil(tiles / device.cores) * (steps * step + _TILE_CYCLES)
     compute = cycles * _FLOPS * device.cores / device.flops
     memory = least_bytes(chain) / (0.9 * device.bandwidth)
-    return (3 if config.split > 1 else 2) * timing.LAUNCH + timing.overlapped(compute, memory)
+    combining = _partial_bytes(chain, config) / device.bandwidth
+    launches = 3 if config.split > 1 else 2
+    return launches * timing.LAUNCH + timing.overlapped(compute, memory) + combining

@@ -192,6 +192,15 @@ def test_the_forward_sweep_finds_the_row_term_of_a_given_cotangent(backend):
     harness.assert_right(gradients(causal), args, harness.fused(gradients(causal), backend)(*args))
 
 
+def test_short_rows_are_not_split_into_partial_totals_larger_than_the_operands():
+    def fn(q, k, v):
+        return mix(jax.nn.softmax(scores(q, k)), v)
+
+    args = [jax.ShapeDtypeStruct((32, 256, 64), jnp.bfloat16)] * 3
+    report = fusion.explain(grad(weighed(fn)), *args, backend="mosaic", measure=False)
+    assert [kernel.config.split for kernel in report.fusions] == [1, 1, 1]
+
+
 def test_second_derivatives_and_tangents_stay_right():
     q, k, v = harness.arrays(qkv(t=40, s=70, d=8, dtype="f32"))
 
