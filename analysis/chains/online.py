@@ -33,7 +33,7 @@ from analysis.dtypes import F16, F32
 from analysis.ir.chain import Decay, Inner, Total
 from analysis.ir.nodes import Apply, Constant, Node, constant, select, unwidened
 from analysis.ir.simplify import is_constant, negated, replaced, simplified
-from analysis.ir.terms import find
+from analysis.ir.terms import Term
 
 _ONE = constant(1, F32)
 
@@ -182,6 +182,10 @@ def carried(
     return Total(F32, "add", masked, total.values, total.axis, total.over) * scale
 
 
+def _is_finite(node: Node) -> Node:
+    return node.apply("abs").compare("lt", math.inf)
+
+
 def through_product(weight: Node, product: Total, result: Node) -> Node | None:
     """Identity 3: nearly the sum of `weight` over a row, from an earlier `product`'s `result`."""
     ours, theirs = factorise(weight, False), factorise(product.weight, True)
@@ -202,14 +206,17 @@ def through_product(weight: Node, product: Total, result: Node) -> Node | None:
         if not is_safe and row.get(factor, 0) / power < 1:
             return None
         row[factor] = row.get(factor, 0) - power
-    return _product(row, Inner(F32, widened(other), widened(result), inner.axis))
+    estimate = _product(row, Inner(F32, widened(other), widened(result), inner.axis))
+    # A masked infinity can spoil the result and not the sum. Any finite estimate will do there.
+    return select(_is_finite(estimate), estimate, 0)
 
 
 def _coefficient(weight: Node, x: Node) -> Node | None:
     """The `u` for which `weight` is `w + x * u`, but for rounding, if it has that form."""
 
-    def has_x(node: Node) -> bool:
-        return x in find(node, type(x))
+    @functools.cache
+    def has_x(node: Term) -> bool:
+        return node is x or any(map(has_x, node.children))
 
     @functools.cache
     def visit(node: Node) -> Node | None:
@@ -249,5 +256,7 @@ def corrected(total: Total, statistic: Node, estimate: Node) -> Node | None:
         Total(F32, "add", weight, total.values, total.axis, total.over)
         for weight in (replaced(total.weight, {statistic: estimate}), coefficient)
     )
+    # As written, an infinite statistic is subtracted from the term that made it so, giving NaN.
+    error = select(_is_finite(statistic), statistic - estimate, math.nan)
     # In a row with no key the statistic may be NaN, and a mask keeps it out of every term.
-    return nearly + select(change.compare("ne", 0), (statistic - estimate) * change, 0)
+    return nearly + select(change.compare("ne", 0), error * change, 0)

@@ -186,6 +186,15 @@ def test_a_row_term_that_cannot_be_corrected_gets_a_sweep_of_its_own(d, dtype, k
     harness.assert_right(grad(weighed(fn)), args, harness.fused(grad(weighed(fn)), "triton")(*args))
 
 
+@mostly_triton
+def test_a_masked_infinity_that_spoils_the_result_does_not_spoil_the_row_term(backend):
+    q, k, v, cotangent = harness.arrays(qkv(t=70, s=90, d=16), "bf16[70,16]")
+    args = q, k, jnp.asarray(v).at[9, 1].set(jnp.inf), cotangent
+    result = jax.jit(gradients(fuse(where, backend=backend, strict=True)))(*args)
+    harness.assert_right(gradients(where), args, result)
+    assert jnp.isfinite(result[1][0][:13]).all()  # The rows that do not see that key.
+
+
 @on_each_backend
 def test_the_forward_sweep_finds_the_row_term_of_a_given_cotangent(backend):
     args = *off_centre(), *harness.arrays("bf16[130,16]")
