@@ -1,6 +1,6 @@
 """What only a GPU can show: arrays past 32 bits, repeatable results, and safe memory accesses.
 
-    compute-sanitizer --tool memcheck python -m pytest tests/test_on_gpu.py -k hostile
+    compute-sanitizer --tool memcheck python -m pytest tests/kernels/test_on_gpu.py -k hostile
 
 Without a GPU the hostile tests are interpreted, and the others run small or are skipped.
 """
