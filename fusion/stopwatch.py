@@ -132,6 +132,12 @@ def _gpu_clock(device: jax.Device) -> Callable[[float], jax.Array]:
     return lambda seconds: program(nanoseconds(int(seconds * 1e9).bit_length()))
 
 
+def prepare(device: jax.Device) -> None:
+    """Compiles and loads what `queued` itself runs, so that it has only timing left to do."""
+    if device.platform == "gpu":
+        jax.block_until_ready(_gpu_clock(device)(0))
+
+
 class _Queue:
     """Times calls that are queued while the GPU waits, and so never wait for the host.
 

@@ -13,7 +13,8 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -87,6 +88,7 @@ class _Runner:
         self._python = ThreadPoolExecutor(1, "fusion-trials")
         self._xla = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "fusion-compile")
         self._progress = Progress()
+        self._clock = self._on(self._xla, functools.partial(stopwatch.prepare, device))
 
     def close(self) -> None:
         self._progress.clear()
@@ -122,7 +124,7 @@ class _Runner:
             program = lowered.result()
             for other in earlier:
                 other.exception()  # Waits for it, and ends this too if it was cancelled.
-            with turns.compiling(self._card):
+            with turns.tuning(self._card) if products else contextlib.nullcontext():
                 return program.compile()
 
         self._programs[trial, label] = self._on(self._xla, compile_it)
@@ -151,26 +153,18 @@ class _Runner:
         while waiting := concurrent.futures.wait(futures, timeout=0.2).not_done:
             self._progress.show(status(len(futures) - len(waiting)))
 
-    def outcomes(self, trials: Sequence[Trial]) -> Generator[tuple[Trial, Outcome]]:
+    def outcomes(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
         """Times the programs of `trials` that were started, once nothing is compiling any more."""
-        started = list(self._programs.values())
+        started: list[Future] = [self._clock, *self._programs.values()]
         self._wait(started, lambda done: f"compiling trials, {done} of {len(started)}")
-        self._progress.show("waiting for a turn at the GPU")
-        with turns.timing(self._card) as is_ours:
-            for number, trial in enumerate(trials, 1):
-                self._progress.show(f"timing trial {number} of {len(trials)}")
-                if is_ours:
-                    yield (
-                        trial,
-                        self._on(self._python, functools.partial(self._time, trial)).result(),
-                    )
-                else:
-                    yield (
-                        trial,
-                        Outcome(obstacle="another process never gave up its turn at the GPU"),
-                    )
+        quiet_by = time.monotonic() + turns.QUIET_SECONDS
+        for number, trial in enumerate(trials, 1):
+            self._progress.show(f"timing trial {number} of {len(trials)}")
+            timed = self._on(self._python, functools.partial(self._time, trial, quiet_by))
+            yield trial, timed.result()
 
-    def _time(self, trial: Trial) -> Outcome:
+    def _time(self, trial: Trial, quiet_by: float) -> Outcome:
+        """Until the time `quiet_by`, it waits for other processes' compilations to end."""
         outcome = Outcome()
         futures = {label: f for (owner, label), f in self._programs.items() if owner is trial}
         try:
@@ -179,7 +173,10 @@ class _Runner:
                 assert label is not None
                 with self._fault_into(outcome, label):
                     calls[label] = self._call(trial.excerpt, future.result(), inputs)
-            outcome.seconds = stopwatch.queued(calls, self._device, trial.with_host)
+            with turns.timing(self._card, quiet_by - time.monotonic()) as is_ours:
+                if not is_ours:
+                    raise TimeoutError("another process never gave up its turn at the GPU")
+                outcome.seconds = stopwatch.queued(calls, self._device, trial.with_host)
         except Exception as error:  # Whatever it is, the cost model can still decide.
             outcome.obstacle = " ".join(str(error).split())[:200] or type(error).__name__
         return outcome
@@ -240,12 +237,11 @@ def run(
                 runner.start(trial, alternative)
         while trials:
             doubtful = []
-            with contextlib.closing(runner.outcomes(trials)) as outcomes:
-                for trial, outcome in outcomes:
-                    if _needs_xla(trial, outcome):
-                        doubtful.append(trial)
-                    else:
-                        report(trial, outcome)
+            for trial, outcome in runner.outcomes(trials):
+                if _needs_xla(trial, outcome):
+                    doubtful.append(trial)
+                else:
+                    report(trial, outcome)
             trials = doubtful
             for trial in trials:
                 runner.start(trial, None)

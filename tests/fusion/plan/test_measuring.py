@@ -325,13 +325,30 @@ def test_timing_waits_for_a_compilation_and_for_another_timing(tmp_path, monkeyp
         with turns.timing("card"):
             entered.set()
 
-    for first in (turns.compiling, turns.timing):
+    for first in (turns.tuning, turns.timing):
         entered.clear()
         with first("card"), turns.timing("another card"):
             (thread := threading.Thread(target=time_something)).start()
             assert not entered.wait(0.1)
         thread.join()
         assert entered.is_set()
+
+
+def test_waiting_for_quiet_holds_up_no_other_turn_and_no_compilation(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns.tempfile, "tempdir", str(tmp_path))
+    entered = threading.Event()
+
+    def time_patiently():
+        with turns.timing("card", patience=600):
+            entered.set()
+
+    with turns.tuning("card"):
+        (thread := threading.Thread(target=time_patiently)).start()
+        assert not entered.wait(0.1)
+        with turns.tuning("card"), turns.timing("card", patience=0) as is_ours:
+            assert is_ours
+    thread.join()
+    assert entered.is_set()
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
