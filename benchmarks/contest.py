@@ -11,18 +11,20 @@ import math
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 from jax.extend import core
 
 import fusion
-from analysis.program.tracing import Function
 from benchmarks import cases, memory
 from benchmarks.cases import Case, Contender, Task
 from benchmarks.pool import Record
 from benchmarks.results import BASELINE
 from fusion import oracle, stopwatch, targets
+from fusion.plan.planner import Plan
+from fusion.plan.record import recording
+from fusion.report.explaining import report_of
 from fusion.tuning import comparison
 
 _AUTOTUNER_COPIES = 3  # XLA's autotuner holds about this many of a product's largest array.
@@ -74,8 +76,8 @@ def _largest_product(jaxpr: core.Jaxpr) -> int:
     return max(sizes)
 
 
-def _choices(fn: Function, args: tuple, backend: str) -> Record:
-    report = fusion.explain(fn, *args, backend=backend)
+def _choices(plans: Sequence[Plan]) -> Record:
+    report = report_of(plans)
     fusions = [
         {"name": f.name, "backend": f.backend, "config": str(f.config), "expected": f.seconds}
         | {"measured": f.measured, "unmeasured": f.unmeasured}
@@ -90,7 +92,7 @@ def _lower(task: Task, case: Case, name: str, args: tuple, entry: Record) -> jax
     if contender.fuse:
         fn = fusion.fuse(fn, backend=task.backend, interpret=targets.present() is None)
     start = time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, recording() as plans:
         warnings.simplefilter("always", fusion.KernelBuildWarning)
         traced = jax.jit(fn, donate_argnums=case.donated).trace(*args)
         lowered = traced.lower()
@@ -99,6 +101,8 @@ def _lower(task: Task, case: Case, name: str, args: tuple, entry: Record) -> jax
     entry["compile_seconds"] = entry["lower_seconds"] = time.perf_counter() - start
     entry["moved_bytes"] = _bytes((args, lowered.out_info))
     entry["largest_product_bytes"] = _largest_product(traced.jaxpr)
+    if contender.fuse:
+        entry |= _choices(plans)
     return lowered
 
 
@@ -142,10 +146,6 @@ def _programs(
         _compile_helpers(case, lowered.get(BASELINE))
         for name, future in futures.items():
             with _failure_into(entries[name]):
-                if case.contenders[name].fuse:
-                    fn = case.contenders[name].fn
-                    jitted = jax.jit(fn, donate_argnums=case.donated) if case.donated else fn
-                    entries[name] |= _choices(jitted, own[name], task.backend)
                 if program := future.result():
                     programs[name] = program
     return programs

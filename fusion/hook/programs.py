@@ -113,8 +113,12 @@ def _lower_regions(
         return request.lower(jaxpr), []
     is_propagated = request.devices > 1 and jax.config.jax_use_shardy_partitioner
     if is_propagated and not all(_has_no_kernels(request, options) for options in asked):
-        return _lower_on_shards(request, jaxpr)
-    return _lower_recorded(request, jaxpr)
+        lowered, plans = _lower_on_shards(request, jaxpr)
+    else:
+        lowered, plans = _lower_recorded(request, jaxpr)
+    for plan in plans:  # For a caller who records, and only those of the module that stands.
+        record.note(plan)
+    return lowered, plans
 
 
 class _Intercepted(Exception):
