@@ -167,12 +167,16 @@ class Consumer:
             self._machine.arrive(empty)
 
     def _within(self, scope: Scope, state: _State, lane: str) -> Scope:
-        """A scope in which threads hold adjacent pairs of `lane`."""
+        """A scope in which threads hold adjacent pairs of `lane`.
+
+        A value of each row may be a reduction of the scores, so there the pairs are of columns.
+        """
         rings, feeds = self._rings, self._plan.feeds.values()
+        lane = "j" if lane in ("", "i") else lane
         return scope.bind(
             **{x.name: value for x, value in state.registers.items() if isinstance(x, Variable)},
             stages=[rings.stage(feed, rings.count(feed, state.counts)) for feed in feeds],
-            along=(lane, self._lanes[lane]) if lane not in ("", "i") else ("", 0),
+            along=(lane, self._lanes[lane]),
         )
 
     def _value(self, scope: Scope, state: _State, node: Node, lane: str) -> Reg:
