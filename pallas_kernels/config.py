@@ -38,6 +38,11 @@ class Config:
     band: int = 8
     swap: bool = False
 
+    @property
+    def row_width(self) -> int:
+        """The columns of a row that can meet in one statistic."""
+        return self.block_n
+
     def __str__(self) -> str:
         return ", ".join((f"{self.block_m}x{self.block_n}x{self.block_k}", *_knobs(self)))
 
@@ -70,6 +75,10 @@ class MosaicConfig(Config):
     cluster: str = ""
     repack: bool = False
     prepare: bool = False
+
+    @property
+    def row_width(self) -> int:
+        return self.block_n * (2 if self.cluster == "n" else 1)
 
     @property
     def sharing(self) -> int:

@@ -23,7 +23,7 @@ from analysis.reasons import Refusal
 from analysis.rules import reductions
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
-from pallas_kernels.tiling.program import Reduce, Store
+from pallas_kernels.tiling.program import Peer, Reduce, Store
 from pallas_kernels.tiling.reductions import TABLE, Reduction, identity
 from pallas_kernels.tiling.schedule import LANES, Schedule, ceil_div
 from pallas_kernels.tiling.split_k import SPLIT, linear_part
@@ -117,7 +117,8 @@ class Outputs:
             if run == self._fusion.n:
                 inside, run = holding(self._schedule.valid["n"]), self._block["n"]
                 terms = select(inside, terms, identity(term.op, term.dtype))
-            return Reduce(term.dtype, term.op, terms, LANES["n"], run, run == self._block["n"])
+            own = Reduce(term.dtype, term.op, terms, LANES["n"], run, run == self._block["n"])
+            return own.apply(term.op, Peer(term.dtype, own)) if term.run > run else own
 
         return rewrite(value, rule) if self._fusion.runs else value
 

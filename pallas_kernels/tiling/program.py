@@ -51,6 +51,12 @@ class Reduce(Node):
         return names - {self.lane} if self.whole else names
 
 
+class Peer(Node):
+    """A row's `value` in the other block of a cluster, which holds the other half of that row."""
+
+    value: Node
+
+
 type Register = Accumulator | Variable
 
 

@@ -114,11 +114,14 @@ def oriented(fusion: GemmFusion, config: Config) -> GemmFusion:
 
 
 def holds_runs(fusion: GemmFusion, config: Config) -> bool:
-    """Whether each row of a tile holds whole runs of each statistic. Warps share its columns."""
+    """Whether each row of a tile holds whole runs of each statistic. Warps share its columns.
+
+    A run that is the product's whole row may lie across the blocks of a cluster.
+    """
 
     def holds(run: int) -> bool:
         if run == fusion.n:
-            return run <= config.block_n
+            return run <= config.row_width
         return config.block_n % run == 0 and (run % 8 == 0 or run in (2, 4))
 
     return all(axis == "n" and holds(run) for axis, run in fusion.runs)

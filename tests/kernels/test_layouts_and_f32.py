@@ -7,8 +7,10 @@ import pytest
 from jax import lax
 
 import fusion
+from analysis.ir.terms import find
 from pallas_kernels import backends
 from pallas_kernels.mosaic.plan.routes import Route
+from pallas_kernels.mosaic.plan.runs import Run
 from tests.support import h100, harness
 from tests.support.harness import Case, each
 
@@ -124,6 +126,23 @@ def test_a_quantised_weight_stored_along_k_is_widened_in_registers(code, group):
     specs = f"bf16[3,256] {code}[128,256] {code}{groups} bf16{groups}"
     kernel = harness.check(by_rows, specs, backend="mosaic", config={"swap": True}).kernel
     assert routes(kernel) == {(Route.REGISTERS, Route.DIRECT)}
+
+
+@pytest.mark.parametrize(
+    ("scale", "group", "k", "count"),
+    [("bf16", 64, 512, 4), ("f32", 64, 512, 4), ("f16", 32, 256, 8), ("bf16", 64, 448, None)],
+)
+def test_a_step_loads_all_of_a_rows_scales_at_once_where_they_are_aligned(scale, group, k, count):
+    def fn(x, codes, zero, scale):
+        return by_rows(x, codes, zero, scale.astype(x.dtype))
+
+    groups = f"[136,{k // group}]"
+    specs = f"bf16[3,{k}] u4[136,{k}] s8{groups}~7 {scale}{groups}"
+    config = {"block_m": 128, "block_n": 8, "block_k": 256, "swap": True, "unit_k": 32}
+    kernel = harness.check(fn, specs, backend="mosaic", config=config).kernel
+    (stretch,) = backends.build(kernel.gemm, kernel.config, kernel.device).plan.stretches
+    runs = find(stretch.in_unit(stretch.products[0].a, 32), Run)
+    assert [run.count for run in runs] == [count] * 2 * bool(count)
 
 
 @harness.on_each_backend

@@ -99,6 +99,30 @@ def test_an_epilogue_goes_on_past_a_statistic(case, backend):
     assert case.check(backend, outside=None, reads=()).kernel.gemm.runs
 
 
+WIDE = "bf16[600,40] bf16[40,328]"
+ACROSS_A_CLUSTER = {
+    "layer norm": Case(
+        writes.post_norm, "bf16[600,72] bf16[72,512] bf16[600,512] bf16[512] bf16[512]"
+    ),
+    "rms": Case(lambda x, w: rms(wide(x, w)), WIDE),
+    "log-softmax": Case(lambda x, w: jax.nn.log_softmax(wide(x, w)), WIDE),
+    "with its statistics": Case(with_statistics, WIDE),
+    "columns": Case(lambda x, w: rms(wide(x, w), 0), "bf16[264,40] bf16[40,200]"),
+    "gated": Case(
+        lambda x, w, v: rms(wide(x, w) * wide(x, v)), "bf16[150,40]", *["bf16[40,256]"] * 2
+    ),
+}
+
+
+@pytest.mark.parametrize("pingpong", [False, True])
+@each(ACROSS_A_CLUSTER)
+def test_two_blocks_share_a_row_that_one_cannot_hold(case, pingpong):
+    config = {"block_m": 64 if pingpong else 128, "pingpong": pingpong, "cluster": "n"}
+    config["swap"] = case is ACROSS_A_CLUSTER["columns"]
+    kernel = case.check("mosaic", config=config, outside=None, reads=()).kernel
+    assert max(run for _, run in kernel.gemm.runs) > kernel.config.block_n
+
+
 def other_half(x, w):
     a, b = jnp.split(wide(x, w), 2, axis=1)
     return a - b.max(1, keepdims=True)
@@ -143,7 +167,7 @@ def test_a_masked_row_is_as_written(backend):
 
 
 @harness.cross_compiles
-@pytest.mark.parametrize(("backend", "width"), [("mosaic", 256), ("triton", 512)])
+@pytest.mark.parametrize(("backend", "width"), [("mosaic", 256), ("mosaic", 512), ("triton", 512)])
 def test_the_longest_rows_compile(backend, width):
     args = harness.arrays(f"bf16[4096,512] bf16[512,{width}] bf16[4096,{width}]")
     fused = fusion.fuse(writes.post_norm, backend=backend, strict=True)

@@ -26,9 +26,15 @@ _UNITS = (64, 32, 16)
 _WIDTHS = (8, 16, 32, 64, 128, 192, 256)
 
 
+def _needs_cluster(fusion: GemmFusion) -> bool:
+    """Whether a statistic is over more columns than one block can hold."""
+    return any(run * fusion.products > _WIDTHS[-1] for _, run in fusion.runs)
+
+
 def _width(fusion: GemmFusion, run: int) -> int:
     """The narrowest tile that holds whole runs of a statistic, or else the widest."""
-    fitting = (n for n in _WIDTHS if (n >= run if run == fusion.n else n % run == 0))
+    blocks = 2 if _needs_cluster(fusion) else 1
+    fitting = (n for n in _WIDTHS if (n * blocks >= run if run == fusion.n else n % run == 0))
     return next(fitting, _WIDTHS[-1])
 
 
@@ -48,7 +54,8 @@ def families(fusion: GemmFusion) -> Iterator[MosaicConfig]:
         block_n = max([block_n, *(_width(turned, run) for _, run in turned.runs)])
         block_k = 128 // turned.operand_type.itemsize
         tile = MosaicConfig(128, block_n, block_k, _STAGES, swap=swap, pingpong=True)
-        tile = dataclasses.replace(tile, unit_k=_longest_unit(turned))
+        cluster = "n" if _needs_cluster(turned) else ""
+        tile = dataclasses.replace(tile, unit_k=_longest_unit(turned), cluster=cluster)
         if turned.runs and not fits_registers(turned, tile):
             tile = dataclasses.replace(tile, block_m=64)
         for prepare, repack in _copies(turned):
@@ -119,6 +126,9 @@ def configs(fusion: GemmFusion, family: MosaicConfig, device: Device) -> Iterato
         ):
             continue
         config = dataclasses.replace(config, band=timing.band(turned, config))
+        if config.cluster:
+            yield config
+            continue
         for split_k in timing.splits(turned, config, device.cores * rings):
             yield config if split_k == 1 else dataclasses.replace(config, split_k=split_k)
         if timing.tiles(turned, config) > device.cores and sums >= 64:

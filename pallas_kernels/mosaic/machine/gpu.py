@@ -237,6 +237,19 @@ class Gpu(Machine):
         code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
         return self._each(functools.partial(_ptx, code, results=1), 1, value)[0]
 
+    def in_any_lane(self, condition: Reg) -> Reg:
+        code = "vote.sync.ballot.b32 $0, $1, 0xffffffff;"
+        (lanes,) = self._each(functools.partial(_ptx, code, results=1), 1, condition)
+        return lanes.op("setp.ne.u32", 0)
+
+    def send(self, to: Reg, words: Sequence[Reg], barrier: Reg, mask: Reg) -> None:
+        code = (
+            "{ .reg .b32 to, signal; mapa.shared::cluster.u32 to, $0, $2; "
+            "mapa.shared::cluster.u32 signal, $1, $2; @$3 st.async.weak.shared::cluster"
+            ".mbarrier::complete_tx::bytes.v2.b32 [to], {$4, $5}, [signal]; }"
+        )
+        _ptx(code, *self._flat([to, barrier, self.peer ^ 1, mask, *words]))
+
     def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
         size = 16 if mask is None else mask.where(16, 0)
         code = f"cp.async.{'ca' if cached else 'cg'}.shared.global [$0], [@], 16, $1;"

@@ -211,6 +211,14 @@ class Machine(abc.ABC):
         """The value of the lane whose number differs in the bits of `distance`."""
 
     @abc.abstractmethod
+    def in_any_lane(self, condition: Reg) -> Reg:
+        """True in a whole warp if `condition` holds in some lane of it. It may be true in others."""
+
+    @abc.abstractmethod
+    def send(self, to: Reg, words: Sequence[Reg], barrier: Reg, mask: Reg) -> None:
+        """st.async: two words to the cluster's other block, whose `barrier` counts their bytes."""
+
+    @abc.abstractmethod
     def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
         """cp.async: 16 bytes to shared memory, or zeros where masked. `cached` ones stay in L1."""
 
@@ -236,7 +244,7 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def expect(self, barrier: Reg, size: int) -> None:
-        """One arrival, which also waits for `size` bytes of `fetch`."""
+        """One arrival, which also waits for `size` bytes of `fetch` or `send`."""
 
     @abc.abstractmethod
     def arrive_after_copies(self, barrier: Reg) -> None:

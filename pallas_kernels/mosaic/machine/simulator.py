@@ -31,6 +31,12 @@ def _swizzled(address: np.ndarray, swizzle: int) -> np.ndarray:
     return address ^ (address >> 7 & swizzle // 16 - 1) << 4
 
 
+def _packed(words: Sequence[Reg], size: int) -> np.ndarray:
+    """The `size` bytes that each thread stores, along a new last axis."""
+    data = np.stack(np.broadcast_arrays(*(word.whole for word in words)), -1)
+    return np.ascontiguousarray(data.astype(f"u{min(size, 4)}"))
+
+
 @functools.cache
 def _fragment(groups: int) -> tuple[np.ndarray, np.ndarray]:
     """The row and the column of each register of a fragment of `8 * groups` columns."""
@@ -141,15 +147,20 @@ class Simulator(Machine):
         words: Sequence[Reg],
         mask: Reg | None = None,
     ) -> None:
-        places, wanted = self._places(memory, at, size, mask)
-        data = np.stack(np.broadcast_arrays(*(word.whole for word in words)), -1)
-        data = np.ascontiguousarray(data.astype(f"u{min(size, 4)}"))
         if memory:
+            places, wanted = self._places(memory, at, size, mask)
             buffer = self._buffers[memory.number]
-            buffer.write(places, data.view(buffer.flat.dtype), wanted)
+            buffer.write(places, _packed(words, size).view(buffer.flat.dtype), wanted)
         else:
-            places, data, wanted = np.broadcast_arrays(places, data.view(U8), wanted)
-            self._shared(places[wanted], data[wanted])
+            self._shared(*self._bytes(at, size, words, mask))
+
+    def _bytes(
+        self, at: Reg, size: int, words: Sequence[Reg], mask: Reg | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and the values of the bytes that a store puts in shared memory."""
+        places, wanted = self._places(None, at, size, mask)
+        places, data, wanted = np.broadcast_arrays(places, _packed(words, size).view(U8), wanted)
+        return places[wanted], data[wanted]
 
     def add(self, memory: Memory, at: Reg, value: Reg, dtype: DType, mask: Reg | None) -> None:
         at = Reg(self, np.broadcast_to(at.whole, (*at.shape, WARPGROUP)))
@@ -183,6 +194,16 @@ class Simulator(Machine):
         return Reg(
             self, np.broadcast_to(value.whole, (*value.shape, WARPGROUP))[..., _THREAD ^ distance]
         )
+
+    def in_any_lane(self, condition: Reg) -> Reg:
+        return Reg(self, condition.data.any(-1, keepdims=True))
+
+    def send(self, to: Reg, words: Sequence[Reg], barrier: Reg, mask: Reg) -> None:
+        places, data = self._bytes(to, 8, words, mask)
+        other = self._cluster.blocks[1 - self._peer]
+        other.access(places, self._id, self._clock, write=True, by_threads=False)
+        other.memory[places] = data
+        self._signal([other], barrier, 0, -data.size)
 
     def copy(self, to: Reg, memory: Memory, at: Reg, mask: Reg | None, cached: bool) -> None:
         self.store(None, to, 16, self.load(memory, at, 16, mask))

@@ -18,20 +18,21 @@ from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
 from analysis.idioms.nibbles import as_nibble
 from analysis.ir.gemm import GemmFusion
 from analysis.ir.guard import ALWAYS
-from analysis.ir.index import Index, coordinate, substitute
+from analysis.ir.index import coordinate
 from analysis.ir.nodes import Apply, Load, Node, convert, select, unwidened
 from analysis.ir.terms import Term, find, rewrite, walk
 from analysis.reasons import Refusal
 from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
 from pallas_kernels.mosaic.machine.instructions import WARPGROUP
+from pallas_kernels.mosaic.plan.runs import once_for_unit
 from pallas_kernels.mosaic.plan.tiles import Layout, Tile, TileLoad, find_tile
 from pallas_kernels.mosaic.plan.traffic import STAGING, Traffic
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
 from pallas_kernels.tiling.gemm_program import gemm_program, k_loops
 from pallas_kernels.tiling.outputs import Outputs
-from pallas_kernels.tiling.program import branches
+from pallas_kernels.tiling.program import Peer, branches
 from pallas_kernels.tiling.schedule import Schedule, ceil_div
 from pallas_kernels.tiling.tiler import KLoop, running_sums
 
@@ -39,6 +40,7 @@ from pallas_kernels.tiling.tiler import KLoop, running_sums
 # and Mosaic does not count its own: a kernel that leaves it no room compiles, and fails to launch.
 RESERVED = 3072
 MAX_ELEMENTS = 2**31 - 2**24  # Of an array, so that a tile past its end still has 32-bit addresses.
+MAILBOX = 16 + 64 * 4  # A barrier, and a value for each of 64 rows.
 _MAX_ACCUMULATOR_REGISTERS = 192
 
 
@@ -143,17 +145,11 @@ class Stretch:
         """An operand for the unit from `first`. What a group of k shares, each row loads once."""
         if operand.route is not Route.REGISTERS:
             return operand.node
-        lane = coordinate("lane", self.unit_k) + first
 
         def once(term: Term) -> Term | None:
             if not isinstance(term, Load) or reads_tiles(term) or "lane" not in term.address.names:
                 return None
-            address = substitute(term.address, {"lane": lane})
-            if "lane" in address.names:
-                return None
-            return Load(
-                term.dtype, term.array, address, substitute(term.guard, {"lane": Index.of(first)})
-            )
+            return once_for_unit(term, first, self.unit_k)
 
         return rewrite(operand.node, once)
 
@@ -306,6 +302,7 @@ class KernelPlan:
         full_f32: f32 operands are not rounded, as on a CPU.
         stage, stages: the bytes of one step's tiles, and how many steps are in flight.
         closing, brought: the steps that follow a tile's k loops, and the epilogue's loads in them.
+        exchanges: how often a consumer trades values with the cluster's other block, for each tile.
         first_view, first_output: where those start among the kernel's arguments.
     """
 
@@ -334,6 +331,7 @@ class KernelPlan:
         if max(array.size for array in (*fusion.inputs, *self.outputs.buffers)) >= MAX_ELEMENTS:
             raise Refusal("Mosaic kernels index with 32 bits")
         self.traffic = Traffic(self.outputs, config, self.row_order == 16)
+        self.exchanges = self._count_exchanges()
         self._lay_out_shared_memory(device)
         self._plan_loads()
         self.blocks = 2 if config.cluster else 1
@@ -352,11 +350,19 @@ class KernelPlan:
             route(16)  # wgmma reads a direct operand's rows in their natural order.
         self.row_order = self.row_order or 16
 
+    def _count_exchanges(self) -> int:
+        """Each is counted on to happen once for every tile, in both blocks."""
+        elsewhere = [stores for guard, stores in self.branches.items() if guard is not ALWAYS]
+        if find((elsewhere, list(self.outputs.summed.values())), Peer):
+            raise Refusal("two blocks would share a statistic in a branch or a loop")
+        return len(find(self.branches.get(ALWAYS), Peer)) * (self.config.rows // 64)
+
     def _lay_out_shared_memory(self, device: Device) -> None:
-        """The rings, then each consumer's scratch, each warp's staging, and the barriers."""
+        """The rings, each consumer's scratch, each warp's staging, the barriers, the mailboxes."""
+        mail = 2 * self.exchanges * MAILBOX  # For each consumer.
         self.stage = max((stretch.size for stretch in self.stretches), default=0)
         self.scratch = max((stretch.scratch for stretch in self.stretches), default=0)
-        self.stages = stages(self.config, self.stage, self.scratch, device)
+        self.stages = stages(self.config, self.stage, self.scratch + mail, device)
         if self.full_f32:  # It may stage more than the GPU would, and a CPU has the room.
             self.stages = max(self.stages, 2)
         if self.stages < 2:
@@ -364,7 +370,8 @@ class KernelPlan:
         self.spare = self.config.rings * self.stages * self.stage  # Where the scratch starts.
         self.staging = self.spare + 2 * self.scratch
         self.barriers = self.staging + 8 * STAGING.end
-        self.shared_memory = self.barriers + 512
+        self.mailboxes = self.barriers + 512
+        self.shared_memory = self.mailboxes + 2 * mail
 
     def _plan_loads(self) -> None:
         """What the ring brings to the epilogue, TMA's views, and whether threads copy any tile."""

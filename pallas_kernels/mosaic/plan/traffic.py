@@ -79,7 +79,7 @@ class Traffic:
                 return False  # Rows are merged by their keys, so those must not vary along a row.
             return size > 1 and columns * size % LINE == 0 and runs(store.address, columns)
 
-        tiles = list(filter(is_tile, loads)) if in_order and self.width == PANEL else []
+        tiles = list(filter(is_tile, loads)) if in_order and self.width % PANEL == 0 else []
         self.line_loads = [load for load in tiles if load.dtype.itemsize == 2]
         self.line_stores = list(filter(has_lines, stores)) if in_order else []
         # TMA's view would be a second argument for one buffer, and XLA would copy it.

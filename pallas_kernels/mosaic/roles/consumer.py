@@ -12,6 +12,7 @@ from pallas_kernels.mosaic.machine.instructions import Reg, join
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.epilogue import Registers, Writeback
 from pallas_kernels.mosaic.roles.evaluate import Scope
+from pallas_kernels.mosaic.roles.exchange import Exchange
 from pallas_kernels.mosaic.roles.mainloop import MainLoop
 from pallas_kernels.mosaic.roles.pipeline import Ring
 from pallas_kernels.tiling.program import Assign, Loop, Statement
@@ -47,6 +48,7 @@ class _Consumer:
 
     def turn(self, scope: Scope, number: Reg, place: list[Reg]) -> list[Reg]:
         ring, plan, body = self._ring, self._plan, self._plan.program.body
+        scope = scope.bind(exchange=Exchange(ring.machine, plan, number))
         if plan.alternates:  # Step over the stages of the other consumer's last tile.
             number = number * 2 + ring.machine.warpgroup
             steps = ring.tile(scope, (number + -1).op("max.s32", 0))(_steps(body))

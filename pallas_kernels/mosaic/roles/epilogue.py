@@ -12,7 +12,7 @@ from analysis.ir.nodes import Load, Node
 from pallas_kernels.mosaic.machine.instructions import Memory, Reg, join, static
 from pallas_kernels.mosaic.plan.routes import accumulators, global_loads
 from pallas_kernels.mosaic.plan.tiles import Layout
-from pallas_kernels.mosaic.plan.traffic import LINE, runs
+from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, runs
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring
@@ -116,18 +116,28 @@ class Writeback:
         brought = [load for load in loads if load in plan.brought]
         own = [x for x in loads if x in plan.traffic.line_loads and x not in brought]
 
+        def starts(first: int) -> range:
+            """A panel that holds a statistic's whole rows is several lines wide."""
+            return range(first, first + self._width, PANEL)
+
         @functools.cache
-        def lines(number: int) -> dict[Load, list[Reg]]:
-            return {load: staging.start_load(scope, load, *panels[number][:2]) for load in own}
+        def lines(number: int) -> dict[Load, list[list[Reg]]]:
+            block, first, _ = panels[number]
+            return {
+                x: [staging.start_load(scope, x, block, at) for at in starts(first)] for x in own
+            }
 
         for number, (block, first, names) in enumerate(panels):
             panel, current = scope.bind(**names), lines(number)
-            if len(own) <= 2 and self._has_room:  # The next panel's loads start now too.
+            if (
+                len(own) * self._width <= 2 * PANEL and self._has_room
+            ):  # The next panel's loads start now too.
                 lines(min(number + 1, len(panels) - 1))
             for load in brought:
-                panel.provide(load, read_panel(*arrived[load, first], top + 64 * block))
+                parts = [read_panel(*arrived[load, at], top + 64 * block) for at in starts(first)]
+                panel.provide(load, join(parts, 0))
             for load, words in current.items():
-                panel.provide(load, staging.finish_load(words))
+                panel.provide(load, join(list(map(staging.finish_load, words)), 0))
             for load in filter(loads.__contains__, plan.traffic.overwritten):
                 panel.words(load)
             for store in stores:

@@ -17,11 +17,12 @@ from analysis.ir.terms import Term
 from analysis.rules.elementwise import COMPARISONS, LIBRARY
 from pallas_kernels.mosaic.machine.instructions import Machine, Memory, Reg, join
 from pallas_kernels.mosaic.plan.routes import MatrixLoad
+from pallas_kernels.mosaic.plan.runs import Element, Run
 from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
-from pallas_kernels.mosaic.roles import fragments
+from pallas_kernels.mosaic.roles import fragments, sines
 from pallas_kernels.mosaic.roles.fragments import PAIRED
 from pallas_kernels.scalar import formats
-from pallas_kernels.tiling.program import Bind, Reduce, Statement, Variable
+from pallas_kernels.tiling.program import Bind, Peer, Reduce, Statement, Variable
 
 _FLOAT = {
     "add": "add.rn", "sub": "sub.rn", "mul": "mul.rn", "fma": "fma.rn", "max": "max.NaN",
@@ -49,8 +50,8 @@ class Scope:
 
     A narrow value is held in the low bits of a register. Besides coordinates, `names` may hold
     "stage" (the address of this step's tiles), "accumulator" (a function from a number to its
-    registers), "tiles", "fragments" and "unit" (their reader, and where to read) and "along" (the
-    lane, and its extent, of which a thread holds adjacent pairs).
+    registers), "tiles", "fragments" and "unit" (their reader, and where to read), "along" (the
+    lane, and its extent, of which a thread holds adjacent pairs) and "exchange" (an `Exchange`).
     """
 
     def __init__(
@@ -117,6 +118,8 @@ class Scope:
         else:
             at, memory = self(load.address), Memory(load.array, size)
         m, mask = self.machine, self.mask(load.guard)
+        if isinstance(load, Run):
+            return join(m.load(memory, at, load.count * size, mask, early), 0)
         if self._is_vector(load):
             return join(m.load(memory, at.take(2, 0), 2 * size, mask and mask.take(2, 0), early), 2)
         return m.load(memory, at, size, mask, early)[0]
@@ -155,6 +158,12 @@ class Scope:
                 return self.names[name]
             case Reduce():
                 return self._reduce(term)
+            case Peer(_, value):
+                return self.names["exchange"](self(value))
+            case Element(dtype, run, number):
+                word, shift = divmod(number * dtypes.bits(dtype), 32)
+                low = self.words(run).take(0, word) >> shift & 2 ** dtypes.bits(dtype) - 1
+                return self._extended(low, dtype)
             case Node() if self._is_paired(term):
                 pair = self.pair(term)
                 return self._extended(join([pair & 0xFFFF, pair >> 16], 2), term.dtype)
@@ -164,6 +173,8 @@ class Scope:
                 return self._cast(x, dtype)
             case Apply(_, "bitcast", (x,)):
                 return self(x)
+            case Apply(_, op, (x,)) if op in sines.NAMES:
+                return sines.evaluate(op, self(x))
             case Apply(_, op, args):
                 return m.op(instruction(op, args[-1].dtype), *map(self, args))
         raise TypeError(f"no instructions for {term!r}")

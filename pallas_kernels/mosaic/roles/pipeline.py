@@ -9,6 +9,7 @@ from typing import Any
 from analysis.ir.nodes import Load
 from pallas_kernels.mosaic.machine.instructions import WARPGROUP, Machine, Reg, static
 from pallas_kernels.mosaic.plan.routes import KernelPlan, global_loads
+from pallas_kernels.mosaic.roles import exchange
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.tiling.tiler import KLoop, lanes_of
 
@@ -53,7 +54,7 @@ class Ring:
         empty, full = (
             self._barrier(self.slots, m.constant(static(b, 1))) for b in ([0, 1], [2, 3])
         )
-        m.make_barriers([(empty, readers), (full, writers)])
+        m.make_barriers([(empty, readers), (full, writers), *exchange.barriers(m, plan)])
 
     def wait(self, barrier: Reg, slot: Reg, parities: Reg) -> Reg:
         self.machine.wait(barrier, parities >> slot & 1)
