@@ -69,7 +69,7 @@ def _build(
         assert isinstance(config, TritonConfig)
         return TritonKernel(fusion, config, device, name, interpret)
 
-    if not split_k.needs_second_kernel(fusion, config.split_k):
+    if fusion.sums_rows or not split_k.needs_second_kernel(fusion, config.split_k):
         return single(fusion, config, name)
     products, epilogue = split_k.two_kernels(fusion, config.split_k)
     second = single(epilogue, _epilogue_config(epilogue, config), f"{name}_epilogue")

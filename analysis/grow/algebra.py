@@ -250,6 +250,6 @@ def split_loop(loop: Loop) -> tuple[Loop, ...]:
         return (loop,)
     stretches = []
     for start, stop in itertools.pairwise(sorted(cuts)):
-        lhs, rhs = substitute((loop.lhs, loop.rhs), {"k": coordinate("k", stop - start) + start})
-        stretches.append(Loop(stop - start, lhs, rhs))
+        stretch = substitute(loop, {"k": coordinate("k", stop - start) + start})
+        stretches.append(dataclasses.replace(stretch, extent=stop - start))
     return tuple(stretches) if len(find(stretches, Load)) <= limits.COPIED_LOADS else (loop,)

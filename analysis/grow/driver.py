@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 from analysis.grow import reuse
 from analysis.grow.downstream import LATE, is_statistic
-from analysis.grow.growth import PARTS, TAIL, Growth, grow
+from analysis.grow.growth import HEAD, PARTS, TAIL, Growth, grow, may_move_scales
 from analysis.grow.observed import KERNELS, observe
 from analysis.grow.site import Site
 from analysis.grow.withdrawal import withdraw
@@ -37,11 +37,14 @@ class Grow:
 
     @functools.cached_property
     def whole(self) -> Growth:
-        """All that can be absorbed, with the tail if there is one."""
+        """All that can be absorbed, with the head and the tail if there are any."""
         short = self(PARTS)
+        if self.site.head and all(map(may_move_scales, self.site.products)):
+            with contextlib.suppress(Refusal):
+                short = self(PARTS | {HEAD})
         if any(op.name in updates.NAMES or is_statistic(op) for op in self.site.downstream):
             with contextlib.suppress(Refusal):
-                long = self(PARTS | {TAIL})
+                long = self(short.parts | {TAIL})
                 return long if long.fusion.updates or long.fusion.runs else short
         return short
 

@@ -12,11 +12,12 @@ from analysis.grow import algebra, limits
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.downstream import is_statistic
 from analysis.grow.epilogue import Epilogue, Fold, Misaligned, first_elements
+from analysis.grow.norms import SummingReader
 from analysis.grow.piece import Piece
 from analysis.grow.reader import Reader
 from analysis.grow.site import Site
 from analysis.grow.upstream import operands
-from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, Update, Write
+from analysis.ir.gemm import Array, GemmFusion, Loop, Partition, Result, SummingLoop, Update, Write
 from analysis.ir.guard import ALWAYS, within
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
 from analysis.ir.nodes import Accumulator, Apply, Load, Node
@@ -28,8 +29,9 @@ from analysis.rules.support import is_fusible_by_xla
 
 # The parts of a fusion. The planner may leave any of them to XLA.
 PARTS = frozenset({"lhs", "rhs", "epilogue"})
-# One more, at some sites: the end of an epilogue, past a statistic or into an existing array.
-TAIL = "tail"
+# Two more, at some sites: the statistic of a norm before the product, and the end of an epilogue,
+# past a statistic or into an existing array.
+HEAD, TAIL = "head", "tail"
 
 _RENAMINGS = frozenset({"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "name"})
 
@@ -57,6 +59,12 @@ class Growth:
     scaled: tuple[bool, ...]
 
 
+def may_move_scales(product: Op) -> bool:
+    """Rows of no component are zero whatever the scale, so a ragged product keeps it."""
+    is_ragged = products.axes(product).ragged
+    return not is_ragged and not hasattr(product.params["precision"], "accumulation_type")
+
+
 def _array(value: Value) -> Array:
     return Array(value.shape, value.dtype)
 
@@ -82,6 +90,8 @@ class _Grower:
         kernel["k"] = coordinate("k", axes.extent("k"))
         sides: tuple[list[Node], list[Node]] = [], []
         placed, self.scaled = [], [False, False]
+        has_head = HEAD in self.parts
+        head = SummingReader(self.through, self.site.head, axes.extent("k")) if has_head else None
         choices = itertools.product(*(range(fold.count) for fold in folds.values()))
         for which, op in itertools.product(choices, self.site.products):
             at, guard, scales = dict(kernel), ALWAYS, []
@@ -90,10 +100,13 @@ class _Grower:
                 guard &= within(at[name], 0, axes.extent(name))
             for i, (part, roles) in enumerate((("lhs", axes.lhs), ("rhs", axes.rhs))):
                 read = self.through if part in self.parts else self.bare
-                node, scale = read(op.inputs[i], axes.locate(roles, at)), None
-                # Rows of no component are zero whatever the scale, so a ragged product keeps it.
-                if not axes.ragged and not hasattr(op.params["precision"], "accumulation_type"):
-                    node, scale = algebra.factor_scale(node)
+                place, scale = axes.locate(roles, at), None
+                if head and part == "lhs":
+                    node, scale = head.factored(head(op.inputs[i], place))
+                elif may_move_scales(op):
+                    node, scale = algebra.factor_scale(read(op.inputs[i], place))
+                else:
+                    node = read(op.inputs[i], place)
                 sides[i].append(algebra.widen_codes_first(node))
                 scales += [scale] if scale else []
                 self.scaled[i] |= scale is not None
@@ -102,7 +115,8 @@ class _Grower:
         factors, self.accumulator, self.exact = products.arithmetic(
             self.site.products[0], [*sides[0], *sides[1]], count
         )
-        self.loop = Loop(axes.extent("k"), tuple(factors[:count]), tuple(factors[count:]))
+        loop = axes.extent("k"), tuple(factors[:count]), tuple(factors[count:])
+        self.loop = SummingLoop(*loop, tuple(head.terms)) if head else Loop(*loop)
         self.seeds: dict[Value, list[Piece]] = {}
         for number, (value, guard, where, scales) in enumerate(placed):
             node = _product(Accumulator(self.accumulator, number), scales, value.dtype)
@@ -238,7 +252,7 @@ def _with_bases(
 def _absorbed(site: Site, parts: frozenset[str], outputs: Sequence[Value]) -> list[Op]:
     wanted, ops = set(outputs), []
     for op in reversed(site.ops):
-        if op.output in wanted:
+        if op.output in wanted and (HEAD in parts or op not in site.head):
             ops.append(op)
             if op in site.products:
                 wanted.update(

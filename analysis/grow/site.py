@@ -13,10 +13,21 @@ import numpy as np
 
 from analysis.grow import limits
 from analysis.grow.downstream import find_downstream
+from analysis.grow.norms import find_head
 from analysis.grow.observed import Observed
 from analysis.grow.upstream import find_upstream
 from analysis.program.graph import Op, Value
 from analysis.rules.support import is_fusible_by_xla
+
+
+def _in_order(upstream: Sequence[Op], head: Sequence[Op]) -> list[Op]:
+    """Both, each after its operands: `head` comes just before all that depends on it."""
+    later = set(head)
+    for op in upstream:
+        if any(value.op in later for value in op.inputs):
+            later.add(op)
+    earlier = [op for op in upstream if op not in later]
+    return [*earlier, *head, *(op for op in upstream if op in later)]
 
 
 class Site:
@@ -26,6 +37,7 @@ class Site:
         products: that product and, unless it is `alone`, the siblings that meet it.
         downstream: operations on their results that an epilogue could hold, in order.
         upstream: operations that a prologue, or a load in the epilogue, could hold, in order.
+        head: a norm's sum before those, and the work on its terms, which the k loop could hold.
         blocked: neighbouring operations that are in neither, each with why.
         waiting: operations that must run after the kernel, up to position `end`.
         ops, values: all of the above numbered, in the same way at sites of equal `signature`.
@@ -40,7 +52,8 @@ class Site:
         self.products, self.downstream, self.blocked = after.products, after.ops, after.blocked
         self.waiting, self.end = after.waiting, after.end
         self.upstream = find_upstream(self.products, self.downstream, observed, self.blocked)
-        self.ops = [*self.upstream, *self.products, *self.downstream]
+        self.head = find_head(self.products, self.upstream)
+        self.ops = [*_in_order(self.upstream, self.head), *self.products, *self.downstream]
         self.values = list(
             dict.fromkeys(v for op in self.ops for v in itertools.chain(op.inputs, op.outputs))
         )

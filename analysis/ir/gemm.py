@@ -45,6 +45,21 @@ class Loop:
     lhs: tuple[Node, ...]
     rhs: tuple[Node, ...]
 
+    @property
+    def row_terms(self) -> tuple[Node, ...]:
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class SummingLoop(Loop):
+    """A loop in which `RowSum` number `i` also gains `terms[i]`, made of what `lhs` reads."""
+
+    terms: tuple[Node, ...]
+
+    @property
+    def row_terms(self) -> tuple[Node, ...]:
+        return self.terms
+
 
 @dataclasses.dataclass(frozen=True)
 class Write:
@@ -140,6 +155,11 @@ class GemmFusion:
         return self.loops[0].lhs[0].dtype if self.loops else self.accumulator
 
     @property
+    def sums_rows(self) -> bool:
+        """Whether a block needs all of k, with the operands as they stand."""
+        return any(loop.row_terms for loop in self.loops)
+
+    @property
     def updates(self) -> list[Update]:
         return [result for result in self.results if isinstance(result, Update)]
 
@@ -200,6 +220,7 @@ class GemmFusion:
     @functools.cached_property
     def transposed(self) -> GemmFusion:
         """The same computation with the operands swapped, and m and n with them."""
+        assert not self.sums_rows
         swap = {"m": coordinate("n", self.m), "n": coordinate("m", self.n)}
         loops, results = substitute((self.loops, self.results), swap)
         partition = self.partition

@@ -99,6 +99,16 @@ class Accumulator(Node):
         return frozenset({"accumulator"})
 
 
+class RowSum(Node):
+    """The total over k of a row's term number `number`, kept beside the products."""
+
+    number: int
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset({"accumulator"})
+
+
 class Statistic(Node):
     """The "add", "max" or "min" of `value` over each `run` consecutive values of `along`.
 

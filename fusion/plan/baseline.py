@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Set
 
 from analysis import dtypes
-from analysis.grow.growth import Growth
+from analysis.grow.growth import HEAD, Growth
 from analysis.ir import pointers
 from analysis.ir.gemm import GemmFusion
 from analysis.ir.index import Index
@@ -127,6 +127,12 @@ def pass_seconds(growth: Growth, device: Device) -> dict[str, float]:
     return times
 
 
+def head_seconds(growth: Growth, device: Device) -> float:
+    """The time of XLA's kernel for the sums that the loops of `growth` keep for each row."""
+    fusion = growth.fusion
+    return timing.xla_pass(fusion.bytes_read([loop.row_terms for loop in fusion.loops]), device)
+
+
 def tail_seconds(short: Growth, long: Growth, device: Device) -> float:
     """The time of XLA's kernel for what `long` absorbs and `short` does not."""
 
@@ -142,6 +148,8 @@ def tail_seconds(short: Growth, long: Growth, device: Device) -> float:
 def left_seconds(passes: Mapping[str, float], absorbed: Set[str], split_k: int = 1) -> float:
     """The time of those `pass_seconds` that a kernel leaves to XLA."""
     left = passes.keys() - absorbed
+    if "lhs" in left:  # One kernel takes a norm's statistic and applies it.
+        left.discard(HEAD)
     # One kernel both adds up the parts of a split k and applies the epilogue.
     merged = split_k > 1 and "epilogue" in left
     return sum(passes[part] for part in sorted(left)) - merged * timing.LAUNCH

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from analysis import dtypes
 from analysis.grow.driver import Grow
-from analysis.grow.growth import PARTS, TAIL, Growth
+from analysis.grow.growth import HEAD, PARTS, TAIL, Growth
 from analysis.ir.gemm import GemmFusion
 from analysis.program.graph import Op
 from analysis.reasons import Refusal
@@ -78,9 +78,9 @@ def floor(growth: Growth, device: Device) -> float:
 
 
 def forced(grow: Grow, usable: Sequence[str], device: Device) -> list[Candidate]:
-    """All of the fusion on the first back end that takes it, less a tail that fits no tile."""
-    growths = {growth.parts: growth for growth in (grow.whole, grow(PARTS))}
-    for backend, growth in itertools.product(usable, growths.values()):
+    """All of the fusion on the first back end that takes it, less the ends that fit no tile."""
+    parts = dict.fromkeys([grow.whole.parts, grow.whole.parts - {HEAD}, PARTS])
+    for backend, growth in itertools.product(usable, map(grow, parts)):
         found = backends.estimates(backend, growth.fusion, device)
         # Padded copies are left to "auto": here a kernel reads the program's own arrays.
         kept = [(c, t) for c, t in found if t < math.inf and not getattr(c, "repack", False)]
@@ -110,7 +110,9 @@ def automatic(
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             absorbed = grow.whole.parts - set(left)
-            if TAIL in absorbed and "epilogue" not in absorbed:
+            if (TAIL in absorbed and "epilogue" not in absorbed) or (
+                HEAD in absorbed and "lhs" not in absorbed
+            ):
                 continue
             growth = grow(absorbed)
             around = costs.beside(growth)

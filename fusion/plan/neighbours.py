@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from analysis.grow import reuse
 from analysis.grow.driver import Grow
-from analysis.grow.growth import PARTS, TAIL, Growth
+from analysis.grow.growth import HEAD, PARTS, TAIL, Growth
 from analysis.grow.site import is_fusible_by_xla
 from analysis.program.graph import Op, Value
 from analysis.rules import products
@@ -45,6 +45,8 @@ class Costs:
         if TAIL in grow.whole.parts:
             self.passes[TAIL] = baseline.tail_seconds(whole, grow.whole, device)
             self.xla += self.passes[TAIL]
+        if HEAD in grow.whole.parts:  # By itself, XLA has it in one kernel with the rest of a norm.
+            self.passes[HEAD] = baseline.head_seconds(grow.whole, device)
 
     def _values(self, numbers: Iterable[int]) -> list[Value]:
         return [self._site.values[i] for i in numbers]

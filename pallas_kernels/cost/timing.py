@@ -88,7 +88,7 @@ def splits(fusion: GemmFusion, config: Config, slots: int) -> Iterator[int]:
     """Ways to share k: not at all, and so as to fill `slots` blocks once or twice."""
     yield 1
     count, most = tiles(fusion, config), int(trips(fusion, config).steps) // 4
-    if count < 2 * slots and most > 1 and fusion.r == 1:
+    if count < 2 * slots and most > 1 and fusion.r == 1 and not fusion.sums_rows:
         yield from {min(n * slots // count, most, 32) for n in (1, 2, 3, 4)} - {0, 1}
 
 

@@ -13,7 +13,7 @@ from analysis.ir.nodes import Accumulator, Apply, Constant, Holds, Load, Node, P
 from analysis.ir.terms import Term, walk
 from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
 from pallas_kernels.mosaic.plan.tiles import Box, Tile, TileLoad
-from pallas_kernels.tiling.program import Assign, Bind, Loop, Statement, Store, Variable
+from pallas_kernels.tiling.program import Assign, Bind, Loop, Statement, Store, Variable, row_sum
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "shl": "<<", "shr": ">>"}
 _LONGEST = 60  # Characters of a subexpression that is not given a name.
@@ -128,7 +128,7 @@ def _operand(name: str, operand: Operand, stretch: Stretch, spell: Speller) -> l
 
 def _loop(stretch: Stretch) -> Iterator[str]:
     k = stretch.k
-    spell = Speller(stretch.operands)
+    spell = Speller(stretch.computed)
     for pointer in k.pointers.values():
         yield from spell.statement(f"{pointer.name} = {spell(pointer.start)}")
     yield from spell.statement(f"for step in range({spell(k.first)}, {spell(k.first + k.count)}):")
@@ -147,6 +147,8 @@ def _loop(stretch: Stretch) -> Iterator[str]:
             sums = ", ".join(f"acc{product.first + i}" for i in range(product.count))
             beside = f" and the {product.count - 1} beside it" * (product.count > 1)
             yield f"{sums} += wgmma({names[product.a]}, {names[product.b]}{beside})"
+        for number, term in enumerate(stretch.row_terms):
+            yield from spell.statement(f"{spell(row_sum(number))} += sum({spell(term)})")
 
     if stretch.tiles:
         yield "  producer, once a stage is empty:"

@@ -4,6 +4,7 @@ for r:                        # only where the results sum over a batch axis
     accumulators = 0
     for step in each stretch of k:
         accumulators += lhs @ rhs
+        row_sums += terms     # only for a norm before the product
     sums += epilogue(accumulators)
 store epilogue(accumulators), or the sums
 """
@@ -16,7 +17,16 @@ from analysis.ir.gemm import GemmFusion
 from analysis.ir.index import ZERO, Index
 from analysis.ir.nodes import Accumulator, Node, constant
 from pallas_kernels.tiling.outputs import Outputs
-from pallas_kernels.tiling.program import Assign, Bind, Contract, Loop, Statement, TileProgram
+from pallas_kernels.tiling.program import (
+    Assign,
+    Bind,
+    Contract,
+    Loop,
+    Statement,
+    Sum,
+    TileProgram,
+    row_sum,
+)
 from pallas_kernels.tiling.schedule import Schedule
 from pallas_kernels.tiling.tiler import KLoop
 
@@ -30,7 +40,8 @@ def k_loops(schedule: Schedule) -> list[Loop]:
             Contract(Accumulator(fusion.accumulator, number), lhs, rhs)
             for number, (lhs, rhs) in enumerate(zip(stretch.lhs, stretch.rhs, strict=True))
         )
-        loops.append(Loop("step", k.first, k.count, tuple(body), k))
+        sums = (Sum(row_sum(number), term) for number, term in enumerate(stretch.row_terms))
+        loops.append(Loop("step", k.first, k.count, (*body, *sums), k))
     return loops
 
 
@@ -38,7 +49,7 @@ def nest(
     fusion: GemmFusion, loops: Sequence[Loop], summed: Mapping[Accumulator, Node]
 ) -> list[Statement]:
     """All that comes before the stores. `summed` has the term of each sum over `r`."""
-    sums = (Accumulator(fusion.accumulator, number) for number in range(fusion.products))
+    sums = dict.fromkeys(register for loop in loops for register in loop.assigned)
     products: list[Statement] = [Assign(x, constant(0, x.dtype)) for x in sums]
     products += loops
     if fusion.r == 1:

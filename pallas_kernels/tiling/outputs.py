@@ -17,13 +17,13 @@ from analysis.dtypes import I32, DType
 from analysis.ir.gemm import Array, Result, Update
 from analysis.ir.guard import ALWAYS, Guard, where
 from analysis.ir.index import ZERO, Index, coordinate, flatten, substitute
-from analysis.ir.nodes import Accumulator, Node, Position, Statistic, holding, select
+from analysis.ir.nodes import Accumulator, Node, Position, RowSum, Statistic, holding, select
 from analysis.ir.terms import Term, rewrite
 from analysis.reasons import Refusal
 from analysis.rules import reductions
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
-from pallas_kernels.tiling.program import Peer, Reduce, Store
+from pallas_kernels.tiling.program import Peer, Reduce, Store, row_sum
 from pallas_kernels.tiling.reductions import TABLE, Reduction, identity
 from pallas_kernels.tiling.schedule import LANES, Schedule, ceil_div
 from pallas_kernels.tiling.split_k import SPLIT, linear_part
@@ -48,6 +48,10 @@ class _Partials:
     factors: Sequence[tuple[int, int]]
     address: Index
     guard: Guard
+
+
+def _row_sum(term: Term) -> Term | None:
+    return row_sum(term.number) if isinstance(term, RowSum) else None
 
 
 class Outputs:
@@ -75,7 +79,7 @@ class Outputs:
         self._partials: dict[tuple[Node, Index], int] = {}
         self._block = {"m": schedule.config.block_m, "n": schedule.config.block_n}
         self._inside = schedule.valid["m"] & schedule.valid["n"]
-        results = self._tile(fusion.results)
+        results = self._tile(fusion.results, _row_sum)
         self._numerics = Numerics(results, native_fp8)
         if not holds_runs(fusion, schedule.config):
             raise Refusal(f"a {schedule.config} tile does not hold whole rows of its statistics")

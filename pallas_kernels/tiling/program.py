@@ -7,6 +7,7 @@ model each interpret the statements, and none has a loop nest of its own.
     Bind      names an integer that is the same for the whole tile
     Assign    gives a register a new value
     Contract  multiplies two tiles on the tensor cores
+    Sum       adds a tile's rows, along k, to a value of each row
     Loop      repeats statements, and carries the registers that they assign
     Store     writes a tile to memory, or adds it to what is there
 """
@@ -17,6 +18,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
+from analysis.dtypes import F32
 from analysis.ir.gemm import Array
 from analysis.ir.guard import NEVER, Guard
 from analysis.ir.index import Index
@@ -33,6 +35,11 @@ class Variable(Node):
     @functools.cached_property
     def names(self) -> frozenset[str]:
         return frozenset({self.name, *self.lanes})
+
+
+def row_sum(number: int) -> Variable:
+    """Where a kernel keeps the fusion's `RowSum` of that number."""
+    return Variable(F32, f"row_sum{number}", ("i",))
 
 
 class Reduce(Node):
@@ -83,12 +90,20 @@ class Contract:
     accumulate: bool = True
 
 
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """Adds `term` over the lane along k to `target`."""
+
+    target: Variable
+    term: Node
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
     """Runs `body` for `count` values of `counter`, from `first`.
 
-    A loop over a `stretch` of k holds only contractions. Their operands are still in the product's
-    coordinates, as each back end has its own way to cut a prologue's loads into tiles.
+    A loop over a `stretch` of k holds only contractions, and sums of rows. Their operands are still
+    in the product's coordinates, as each back end has its own way to cut loads into tiles.
     """
 
     counter: str
@@ -105,7 +120,7 @@ class Loop:
     @property
     def assigned(self) -> list[Register]:
         """The registers that the body changes. The loop carries those that have a value already."""
-        changes = (s for s in statements(self.body) if isinstance(s, Assign | Contract))
+        changes = (s for s in statements(self.body) if isinstance(s, Assign | Contract | Sum))
         return list(dict.fromkeys(statement.target for statement in changes))
 
 
@@ -123,7 +138,7 @@ class Store:
     adds: bool = False
 
 
-type Statement = Bind | Assign | Contract | Loop | Store
+type Statement = Bind | Assign | Contract | Sum | Loop | Store
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from analysis.ir.guard import ALWAYS, Guard, where, within
 from analysis.ir.index import ZERO, Index, Var, coordinate, substitute
 from analysis.ir.nodes import Load, Node, holding, select
 from analysis.ir.terms import Term, rewrite
+from analysis.reasons import Refusal
 from pallas_kernels.config import Config
 from pallas_kernels.tiling.schedule import Schedule, ceil_div
 
@@ -110,6 +111,8 @@ class KLoop(Tiler):
 
 
 def oriented(fusion: GemmFusion, config: Config) -> GemmFusion:
+    if fusion.sums_rows and (config.swap or config.split_k > 1):
+        raise Refusal(f"a {config} tile does not see whole rows of its left operand")
     return fusion.transposed if config.swap else fusion
 
 

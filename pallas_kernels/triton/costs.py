@@ -75,7 +75,8 @@ def families(fusion: GemmFusion) -> Iterator[TritonConfig]:
     """The product as written, and transposed for a prologue on the right or columns' statistics."""
     yield TritonConfig(128, 128, 64, 3)
     plain = [all(isinstance(x, Load) for x in fusion.operands(side)) for side in ("lhs", "rhs")]
-    if plain == [True, False] or any(axis == "m" for axis, _ in fusion.runs):
+    has_reason = plain == [True, False] or any(axis == "m" for axis, _ in fusion.runs)
+    if has_reason and not fusion.sums_rows:
         yield TritonConfig(128, 128, 64, 3, swap=True)
 
 

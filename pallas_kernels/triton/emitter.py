@@ -18,9 +18,11 @@ from pallas_kernels.tiling.program import (
     Bind,
     Contract,
     Loop,
+    Reduce,
     Register,
     Statement,
     Store,
+    Sum,
     TileProgram,
     Variable,
     branches,
@@ -161,6 +163,11 @@ class Emitter:
         ]
         return [formats.tf32(x) if x.dtype == F32 and self._round_tf32 else x for x in operands]
 
+    def _row_term(self, k: KLoop, term: Node) -> Node:
+        tiled = k.zero_tail(k(term))
+        wide = Numerics(tiled, self._native_fp8).wide(tiled)
+        return Reduce(F32, "add", wide, "lane", self._lanes["lane"], True)
+
     def _k_loop(self, loop: Loop, k: KLoop) -> None:
         code = self._code
         untiled = [product for product in loop.body if isinstance(product, Contract)]
@@ -170,6 +177,7 @@ class Emitter:
             self._upright(Contract(product.target, lhs, rhs))
             for product, lhs, rhs in zip(untiled, lefts, rights, strict=True)
         ]
+        sums = [Sum(x.target, self._row_term(k, x.term)) for x in loop.body if isinstance(x, Sum)]
         moving = {"step", "lane", "lane_t", *(pointer.name for pointer in k.pointers.values())}
         for term in walk((lefts, [product.rhs for product in products])):
             if isinstance(term, Load) and term.names.isdisjoint(moving):
@@ -180,6 +188,8 @@ class Emitter:
         with self._repeating(loop):
             for product in products:
                 self._contract(product)
+            for total in sums:
+                self._set(total.target, code(total.target + total.term))
             advances = {pointer.name: code(pointer.advance) for pointer in k.pointers.values()}
             for name, advance in advances.items():
                 code.line(f"{name} += {advance}")

@@ -47,7 +47,7 @@ def _copies(fusion: GemmFusion) -> Iterator[tuple[bool, bool]]:
 
 def families(fusion: GemmFusion) -> Iterator[MosaicConfig]:
     """One config for each orientation and set of copies. Its plan gives the work of its family."""
-    for swap in (False, True):
+    for swap in (False,) if fusion.sums_rows else (False, True):
         turned = fusion.transposed if swap else fusion
         limit = 128 // turned.products // (2 if running_sums(turned) else 1)
         block_n = max(16, min(timing.power_above(turned.n), timing.power_above(limit + 1) // 2))

@@ -83,6 +83,8 @@ def _reading(load: Load, fusion: GemmFusion) -> float:
 def _prologue(operands: set[Operand], stretch: Stretch, fusion: GemmFusion) -> float:
     """Instructions for each element of `operands`."""
     nodes, tiles = [stretch.in_unit(operand, 0) for operand in operands], stretch.tiles
+    if stretch.products[0].a in operands:
+        nodes += [term + term for term in stretch.row_terms]  # Each is added to its sum.
     loads = [x for x in find(nodes, Load) if len(lanes_of(x)) > 1]
     reads = sum(_reading(load, fusion) for load in loads)
     widened = (tiles[x.tile] for x in find(nodes, MatrixLoad))

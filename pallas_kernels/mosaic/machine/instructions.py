@@ -212,7 +212,7 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def in_any_lane(self, condition: Reg) -> Reg:
-        """True in a whole warp if `condition` holds in some lane of it. It may be true in others."""
+        """True in each warp where `condition` holds in some lane, and perhaps in others too."""
 
     @abc.abstractmethod
     def send(self, to: Reg, words: Sequence[Reg], barrier: Reg, mask: Reg) -> None:

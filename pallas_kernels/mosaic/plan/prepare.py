@@ -57,7 +57,7 @@ class Prepared:
             return self._copies[node, loop.extent]
 
         loops = tuple(
-            Loop(loop.extent, loop.lhs, tuple(copied(node, loop) for node in loop.rhs))
+            dataclasses.replace(loop, rhs=tuple(copied(node, loop) for node in loop.rhs))
             for loop in fusion.loops
         )
         self.fusion = dataclasses.replace(fusion, inputs=tuple(inputs), loops=loops)

@@ -112,7 +112,7 @@ def _terms(k: KLoop, full_f32: bool) -> list[tuple[int, Node, Node]]:
 
 
 class Stretch:
-    """One k loop of the kernel: its tiles, and the products of each step."""
+    """One k loop of the kernel: its tiles, and the products and the rows' terms of each step."""
 
     def __init__(self, plan: KernelPlan, k: KLoop) -> None:
         self._plan, config = plan, plan.config
@@ -132,6 +132,7 @@ class Stretch:
                 self.products[-1] = dataclasses.replace(last, count=last.count + 1)
             else:
                 self.products.append(Product(a, b, number))
+        self.row_terms = [self._row_term(term) for term in k.loop.row_terms]
 
     @property
     def unit_k(self) -> int:
@@ -156,6 +157,11 @@ class Stretch:
     @property
     def operands(self) -> list[Operand]:
         return list(dict.fromkeys(x for product in self.products for x in (product.a, product.b)))
+
+    @property
+    def computed(self) -> list[Node]:
+        """All that the threads compute in a step."""
+        return [*filter(None, (operand.node for operand in self.operands)), *self.row_terms]
 
     @property
     def size(self) -> int:
@@ -218,6 +224,11 @@ class Stretch:
         layout = Layout(self.scratch, rows, self._extents["lane"] * dtype.itemsize)
         self.scratch = layout.end
         return Operand(Route.STAGED, dtype, lowered, layout)
+
+    def _row_term(self, term: Node) -> Node:
+        dtype = self.products[0].a.dtype
+        tiled = self._reading_tiles(term, "i", dtype if dtype in (BF16, F16) else None)
+        return self.k.zero_tail(Numerics(tiled).wide(tiled))
 
     def _tile_of_nibbles(self, codes: Term) -> int | None:
         """The tile of words that a left operand's `codes` are taken from, in order along k."""
@@ -387,7 +398,7 @@ class KernelPlan:
         self.first_output = self.first_view + len(self.views)
         self.copies = any(not t.box or (zeroed and not t.box.zero_tail) for t, zeroed in tiles)
         # TMA may refill a stage that threads have read or written only across a proxy fence.
-        computed = [operand.node for stretch in self.stretches for operand in stretch.operands]
+        computed = [stretch.computed for stretch in self.stretches]
         self.fences_refills = self.copies or bool(self.brought) or reads_tiles(computed)
 
     def claim_rows(self, order: int) -> bool:

@@ -1,7 +1,7 @@
 """Loads of what a group of k shares, such as a scale, where the groups of a row lie side by side.
 
-Those come in no tile, as a step takes only a few bytes of each row. Each thread loads its own rows',
-and each load touches a sector for every row of the warp. So a step takes all its groups at once.
+Those come in no tile, as a step takes only a few bytes of each row. Threads load their own, and
+each load touches a sector for every row of the warp. So a step takes all its groups at once.
 """
 
 from __future__ import annotations

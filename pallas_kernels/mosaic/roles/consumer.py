@@ -15,7 +15,7 @@ from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.exchange import Exchange
 from pallas_kernels.mosaic.roles.mainloop import MainLoop
 from pallas_kernels.mosaic.roles.pipeline import Ring
-from pallas_kernels.tiling.program import Assign, Loop, Statement
+from pallas_kernels.tiling.program import Assign, Loop, Statement, Sum, Variable
 
 
 def _steps(body: Sequence[Statement]) -> Index:
@@ -69,12 +69,21 @@ class _Consumer:
             match statement:
                 case Assign(Accumulator(_, number), value):
                     registers[number] = self._epilogue.evaluate(scope, value, registers)
+                case Assign(Variable(_, name), value):
+                    registers[name] = [scope(value)] * self._blocks
                 case Loop() if statement.stretch:
                     numbers, groups = _numbers(statement), self._plan.config.block_n // 8
                     if not totals:
                         blocks = zip(*(registers[number] for number in numbers), strict=True)
                         totals = scope.machine.begin_products([join(row, 0) for row in blocks])
-                    place, totals = self._main_loops[statement].run(scope, place, totals)
+                    names = [x.target.name for x in statement.body if isinstance(x, Sum)]
+                    rows = [block for name in names for block in registers[name]]
+                    place, totals, rows = self._main_loops[statement].run(
+                        scope, place, totals, rows
+                    )
+                    registers.update(
+                        zip(names, map(list, itertools.batched(rows, self._blocks)), strict=True)
+                    )
                     for i, number in enumerate(numbers):
                         registers[number] = [block.take(0, i * groups, groups) for block in totals]
                 case Loop():

@@ -24,8 +24,8 @@ _EARLY_REGISTERS = 32
 
 # Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
 type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
-# For each accumulator's number, its fragment of each block of 64 rows.
-type Registers = dict[int, list[Reg]]
+# For each accumulator's number, and each row sum's name, its fragment of each block of 64 rows.
+type Registers = dict[int | str, list[Reg]]
 
 
 class Writeback:
@@ -72,10 +72,11 @@ class Writeback:
         def accumulator(block: int, first: int, number: int) -> Reg:
             return registers[number][block].take(0, first // 8, self._width // 8)
 
-        return [
-            (block, first, {**names, "accumulator": functools.partial(accumulator, block, first)})
-            for block, first, names in self._panels
-        ]
+        def held(block: int, first: int) -> dict[str, Any]:
+            rows = {name: x[block] for name, x in registers.items() if isinstance(name, str)}
+            return rows | {"accumulator": functools.partial(accumulator, block, first)}
+
+        return [(block, first, names | held(block, first)) for block, first, names in self._panels]
 
     def evaluate(self, scope: Scope, node: Node, registers: Registers) -> list[Reg]:
         """The whole tile of a value, for each block of 64 rows."""

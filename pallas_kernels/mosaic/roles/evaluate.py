@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -243,23 +243,9 @@ class Scope:
         name = instruction(node.op, node.dtype)
         groups = self.names["j"].shape[0]
         value = self(node.value).spread((groups, 2, 2))
-
-        def fold(x: Reg, axis: int) -> Reg:
-            while (size := x.shape[axis]) > 1:
-                half = x.take(axis, 0, size // 2).op(name, x.take(axis, size // 2, size // 2))
-                x = join([half, x.take(axis, size - 1)], axis) if size % 2 else half
-            return x
-
-        def across(x: Reg, distances: Sequence[int]) -> Reg:
-            return functools.reduce(
-                lambda y, d: y.op(name, self.machine.shuffle(y, d)), distances, x
-            )
-
         if node.lane == "i":
-            return across(fold(value, 1), (4, 8, 16))
-        span = max(node.run // 8, 1)
-        runs = [
-            across(fold(fold(value.take(0, start, span), 0), 2), (1, 2)[: min(node.run, 8) // 4])
-            for start in range(0, groups, span)
-        ]
+            return fragments.across(fragments.fold(value, name, 1), name, fragments.COLUMN)
+        span, lanes = max(node.run // 8, 1), fragments.ROW[: min(node.run, 8) // 4]
+        own = (fragments.fold(value.take(0, at, span), name, 0) for at in range(0, groups, span))
+        runs = [fragments.across(fragments.fold(x, name, 2), name, lanes) for x in own]
         return runs[0] if node.whole else join([run.spread((span, 2, 1)) for run in runs], 0)

@@ -19,6 +19,7 @@ from pallas_kernels.mosaic.machine.instructions import Machine, Reg, join, stati
 from pallas_kernels.mosaic.plan.tiles import Tile
 
 PAIRED = {BF16: "bf16x2", F16: "f16x2"}
+ROW, COLUMN = (1, 2), (4, 8, 16)  # The distances between the lanes of a warp that share one.
 
 
 def _nibbles(m: Machine, block: int, blocks: int) -> tuple[Reg, Reg]:
@@ -48,6 +49,19 @@ def columns(m: Machine, first: int, count: int) -> Reg:
 def wide_columns(m: Machine, first: int, count: int) -> Reg:
     """The thread's columns of a 32-bit left operand: one of every four."""
     return m.thread % 4 + static(range(first, first + count, 4))
+
+
+def fold(x: Reg, name: str, axis: int) -> Reg:
+    """Reduces a thread's own registers along an axis, by the instruction `name`."""
+    while (size := x.shape[axis]) > 1:
+        half = x.take(axis, 0, size // 2).op(name, x.take(axis, size // 2, size // 2))
+        x = join([half, x.take(axis, size - 1)], axis) if size % 2 else half
+    return x
+
+
+def across(x: Reg, name: str, distances: Sequence[int]) -> Reg:
+    """Reduces over the lanes at those distances, each of which gets the result."""
+    return functools.reduce(lambda y, d: y.op(name, x.machine.shuffle(y, d)), distances, x)
 
 
 def twice(value: float, dtype: DType) -> int:
@@ -112,8 +126,8 @@ class TileReader:
             byte = (top + rows(m, block)) * tile.itemsize + pair % tile.itemsize
             return m.load(None, layout.address(stage, pair // tile.itemsize, byte), 1)[0]
         if bits == 16:
-            across, along = top + warp * 16 + (lane & 8) + 64 * block, lane // 16 * 8 + first
-            row, element = (along, across) if transposed else (across, along)
+            down, along = top + warp * 16 + (lane & 8) + 64 * block, lane // 16 * 8 + first
+            row, element = (along, down) if transposed else (down, along)
             words = m.load_matrices(layout.address(stage, row + lane % 8, element * 2), transposed)
             return join(words, 1).reshaped(2, 2, 1)
         if transposed:

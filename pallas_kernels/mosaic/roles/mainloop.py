@@ -33,7 +33,7 @@ class MainLoop:
         # their own products then costs nothing, and frees the stage most of a step earlier.
         take_turns = len(rows) > 1 and not config.pingpong and not self._in_registers
         self._waits = Route.STAGED in routes or ring.plan.promotes or take_turns
-        self._width = stretch.unit_k
+        self._width, self._blocks = stretch.unit_k, len(rows)
         self._lefts = {
             first: {
                 operand: node
@@ -42,10 +42,11 @@ class MainLoop:
             }
             for first in range(0, config.block_k, self._width)
         }
-        self._fragments = find([operand.node for operand in stretch.operands], MatrixLoad)
+        self._fragments = find(stretch.computed, MatrixLoad)
         along = {"along": ("lane", config.block_k)}
         self._is_wide = stretch.products[0].a.dtype == F32
         columns = fragments.wide_columns if self._is_wide else fragments.columns
+        self._shape = (self._width // 4, 2, 1) if self._is_wide else (self._width // 8, 2, 2)
         self._units: list[dict[str, Any]] = [
             {"i": row, "lane": lane, "unit": (block, first, self._width)}
             | ({} if self._is_wide else along)
@@ -64,21 +65,29 @@ class MainLoop:
                     lanes = {"i": rows[block]} if operand in lefts else {"j": row % config.block_n}
                     self._staged.append((operand, lanes | whole, row))
 
-    def run(self, scope: Scope, place: list[Reg], totals: list[Reg]) -> tuple[list[Reg], list[Reg]]:
+    def run(
+        self, scope: Scope, place: list[Reg], totals: list[Reg], row_sums: list[Reg]
+    ) -> tuple[list[Reg], list[Reg], list[Reg]]:
+        """`row_sums` has each sum's blocks in turn. In the loop, a thread sums its own columns."""
         ring, m, k = self._ring, scope.machine, self._stretch.k
         uses: list[Any] = [([*self._lefts[unit["unit"][1]].values()], unit) for unit in self._units]
+        uses += [(self._stretch.row_terms, unit) for unit in self._units]
         uses += [(operand.node, lanes) for operand, lanes, _ in self._staged]
         scope = scope.bind(tiles=self._stretch.tiles)
-        slot, parities, held, *totals = k_loop(
-            scope, k, uses, [*place, place[0], *totals], self._step
+        own = [m.constant(0).spread((1, 2, 1))] * len(row_sums)
+        slot, parities, held, *sums = k_loop(
+            scope, k, uses, [*place, place[0], *totals, *own], self._step
         )
+        totals, own = sums[: self._blocks], sums[self._blocks :]
         if not self._waits:
             totals = m.await_products(0, totals)
             m.arrive(ring.empty(held), scope(k.count).op("setp.gt.s32", 0))
-        return [slot, parities], totals
+        whole = (fragments.across(x, "add.rn.f32", fragments.ROW) for x in own)
+        return [slot, parities], totals, [x.op("add.rn.f32", next(whole)) for x in row_sums]
 
     def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
-        ring, m, (slot, parities, held, *totals) = self._ring, scope.machine, state
+        ring, m, (slot, parities, held, *carried) = self._ring, scope.machine, state
+        totals, row_sums = carried[: self._blocks], carried[self._blocks :]
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
         if self._stretch.multiplies_copies:
             m.fence_proxies()
@@ -101,6 +110,12 @@ class MainLoop:
             sums[block] = self._multiply(scope, sums[block], lefts, block, first)
             if self._in_registers or unit is self._units[-1]:
                 m.commit_products()
+            for i, term in enumerate(self._stretch.row_terms):
+                at = i * self._blocks + block
+                terms = scope.bind(**unit)(term).spread(self._shape)
+                own = fragments.fold(fragments.fold(terms, "add.rn.f32", 2), "add.rn.f32", 0)
+                row_sums[at] = row_sums[at].op("add.rn.f32", own)
+            if self._in_registers or unit is self._units[-1]:
                 # Only this unit may still run: the next one reuses an earlier one's registers.
                 m.await_products(1)
                 if not self._waits and (index == 0 or not self._in_registers):
@@ -110,7 +125,7 @@ class MainLoop:
             m.arrive(ring.empty(slot))
         if ring.plan.promotes:
             sums = [a.op(instruction("add", F32), b) for a, b in zip(totals, sums, strict=True)]
-        return [ring.after(slot), parities, slot, *sums]
+        return [ring.after(slot), parities, slot, *sums, *row_sums]
 
     def _words(self, unit: Scope, node: Node) -> Reg:
         """A unit of a left operand, with two groups of registers for each wgmma."""
