@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from analysis.dtypes import BF16, F32
 from analysis.grow.reader import Reader
@@ -30,24 +31,21 @@ def find_head(multiplied: Sequence[Op], upstream: Sequence[Op]) -> list[Op]:
 
     @functools.cache
     def serves(op: Op) -> bool:
-        return not op.output.returned and all(
-            op.output not in user.inputs[1:]
-            if user in multiplied
-            else user in inside and serves(user)
-            for user in op.output.users
-        )
+        value = op.output
+        others = (x for x in value.users if x not in multiplied or value in x.inputs[1:])
+        return not value.returned and all(user in inside and serves(user) for user in others)
+
+    def is_step(op: Op | None) -> TypeGuard[Op]:
+        return op is not None and op.name in elementwise.NAMES and not support.obstacle(op)
 
     for total in (value.op for op in upstream for value in op.inputs):
         if total is None or total.name != "reduce_sum" or support.obstacle(total):
             continue
         head = [total]
         while len(head) <= _MOST_STEPS and (terms := head[0].inputs[0]) not in read:
-            step = terms.op
-            if step is None or step in inside or step.name not in elementwise.NAMES:
+            if not is_step(terms.op) or terms.op in inside:
                 break
-            if support.obstacle(step):
-                break
-            head.insert(0, step)
+            head.insert(0, terms.op)
         if head[0].inputs[0] in read and serves(total):
             return head
     return []

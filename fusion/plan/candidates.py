@@ -25,6 +25,7 @@ from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 
 _REFINED = 6  # How many of the leaders get an exact estimate, at most.
+_BEYOND = {HEAD: "lhs", TAIL: "epilogue"}  # The part that each of these goes with.
 _DULL = {
     *products.NAMES,
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type"),
@@ -110,9 +111,7 @@ def automatic(
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             absorbed = grow.whole.parts - set(left)
-            if (TAIL in absorbed and "epilogue" not in absorbed) or (
-                HEAD in absorbed and "lhs" not in absorbed
-            ):
+            if any(end in absorbed and part not in absorbed for end, part in _BEYOND.items()):
                 continue
             growth = grow(absorbed)
             around = costs.beside(growth)

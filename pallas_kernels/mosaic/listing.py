@@ -146,6 +146,7 @@ def _loop(stretch: Stretch) -> Iterator[str]:
                     yield from _operand(names[operand], operand, stretch, spell)
             sums = ", ".join(f"acc{product.first + i}" for i in range(product.count))
             beside = f" and the {product.count - 1} beside it" * (product.count > 1)
+            beside = ", by even and odd columns" if product.is_interleaved else beside
             yield f"{sums} += wgmma({names[product.a]}, {names[product.b]}{beside})"
         for number, term in enumerate(stretch.row_terms):
             yield from spell.statement(f"{spell(row_sum(number))} += sum({spell(term)})")

@@ -40,6 +40,7 @@ class _Partials:
         axis, run: a block reduces each `run` consecutive values along `axis`.
         factors: the buffer's axes, each a count and its stride in the result. XLA reduces those
             of stride 0.
+        rows: if that axis is n, it then reduces so many rows of those results.
         address, guard: where a lane's partial result goes, and which lanes store one.
     """
 
@@ -48,6 +49,7 @@ class _Partials:
     factors: Sequence[tuple[int, int]]
     address: Index
     guard: Guard
+    rows: int = 1
 
 
 def _row_sum(term: Term) -> Term | None:
@@ -162,7 +164,11 @@ class Outputs:
             def over_tile(op: str, x: Node) -> Node:
                 x = select(holding(write.guard & counted), x, identity(op, x.dtype))
                 whole = run == self._block[partials.axis]
-                return Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
+                x = Reduce(x.dtype, op, x, lane, run, whole) if run > 1 else x
+                if (rows := partials.rows) == 1:
+                    return x
+                x = select(holding(self._schedule.valid["m"]), x, identity(op, x.dtype))
+                return Reduce(x.dtype, op, x, LANES["m"], rows, rows == self._block["m"])
 
             started = reduction.start(over_tile, value, Position(I32, result.position or ZERO))
             return [formats.cast(started[0], result.array.dtype)] if is_final else started
@@ -186,25 +192,28 @@ class Outputs:
         layout = reductions.layout(address, extents)
         assert layout is not None
         digits = {name: [(f.count, f.stride) for f in reversed(layout[name])] for name in names}
-        axis, run = "n", 1
-        for name in "mn":
-            if digits[name] and not digits[name][-1][1]:
-                size = digits[name][-1][0]
-                if (longest := self._run(name, None if size == extents[name] else size)) >= run:
-                    axis, run = name, longest
+        runs = dict.fromkeys("nm", 1)
+        for name in (name for name in runs if digits[name] and not digits[name][-1][1]):
+            size = digits[name][-1][0]
+            runs[name] = self._run(name, None if size == extents[name] else size)
+        axis = "n" if runs["n"] >= min(runs["m"], self._block["n"]) else "m"
+        if runs["n"] < self._block["n"]:  # Only whole rows go on to be reduced with each other.
+            runs["m" if axis == "n" else "n"] = 1
 
-        guard = self._inside
-        if run > 1:
-            digits[axis][-1] = ceil_div(digits[axis][-1][0], run), 0
-            extents[axis] = ceil_div(extents[axis], run)
-            guard &= where([-(self._schedule.at[axis] % run)])
-        if run == self._block[axis]:
-            guard = substitute(guard, {LANES[axis]: ZERO})
+        guard, at = self._inside, dict(self._schedule.at)
+        for name, run in runs.items():
+            if run > 1:
+                digits[name][-1] = ceil_div(digits[name][-1][0], run), 0
+                extents[name] = ceil_div(extents[name], run)
+                guard &= where([-(at[name] % run)])
+                at[name] //= run
+            if run == self._block[name]:
+                guard = substitute(guard, {LANES[name]: ZERO})
+        run, rows = runs[axis], runs["m"] if axis == "n" else 1
         # The axis that is not reduced comes last, so that neighbouring lanes store neighbours.
         order = [*names[:-2], *("nm" if axis == "n" and run > 1 else "mn")]
-        at = {**self._schedule.at, axis: self._schedule.at[axis] // run}
         place = flatten([at[name] for name in order], [extents[name] for name in order])
-        return _Partials(axis, run, [d for name in order for d in digits[name]], place, guard)
+        return _Partials(axis, run, [d for name in order for d in digits[name]], place, guard, rows)
 
     def _edge_cases(self, axis: str) -> dict[Guard, Guard]:
         """Kinds of tile, each with the lanes that count in a reduction along `axis`.

@@ -53,7 +53,7 @@ class Reduce(Node):
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
-        lanes = {"i", "j"} if self.lane in ("i", "j") else {"i", self.lane}
+        lanes = {"i", self.lane} | lanes_of(self.value)
         names = self.value.names - {"accumulator"} | lanes
         return names - {self.lane} if self.whole else names
 

@@ -163,7 +163,8 @@ class Source:
 
     def _reduce(self, node: Reduce) -> str:
         axis = int(node.lane != "i")
-        shape = (self._shape["i"], self._shape[node.lane if axis else "j"])
+        across = node.lane if axis else "j"
+        shape = (self._shape["i"], self._shape[across] if across in node.names | {node.lane} else 1)
         combine = {"add": "add", "max": "maximum", "min": "minimum"}[node.op]
         value = f"tl.broadcast_to({self(node.value)}, {shape})"
         if node.whole:

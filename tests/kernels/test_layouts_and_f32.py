@@ -50,11 +50,49 @@ def test_f32_goes_through_registers_against_a_prepared_weight(case):
     assert routes(kernel) == {(Route.REGISTERS, Route.DIRECT)}
 
 
-def test_interleaved_16_bit_halves_are_read_directly_once_prepared():
-    config = PREPARED | {"block_k": 64}
-    outcome = harness.check(
-        interleaved, "bf16[136,72] bf16[72,96]", backend="mosaic", config=config
-    )
+def in_pairs(x, w, bias):
+    gate, linear = jnp.unstack((x @ w + bias).reshape(len(x), -1, 2), axis=-1)
+    return jax.nn.gelu(gate) * linear
+
+
+def rotated_pairs(x, w, angle):
+    even, odd = (y := x @ w)[:, ::2], y[:, 1::2]
+    return jnp.stack([even * angle - odd, odd * angle + even], -1).reshape(y.shape)
+
+
+def experts(x, w, sizes):
+    y = lax.ragged_dot(x, w, sizes)
+    return y[:, 1::2] * jnp.tanh(y[:, ::2])
+
+
+INTERLEAVED = {
+    "by steps": Case(interleaved, "bf16[136,72] bf16[72,96]"),
+    "by a reshape": Case(in_pairs, "f16[70,200] f16[200,272] f16[272]"),
+    "rotated": Case(rotated_pairs, "bf16[70,64] bf16[64,160] bf16[70,80]"),
+    "under a prologue": Case(lambda x, w: interleaved(x * x, w), "bf16[136,72] bf16[72,96]"),
+    "of some columns": Case(lambda x, w: interleaved(x, w[:, 16:]), "bf16[70,72] bf16[72,112]"),
+    "batched": Case(jax.vmap(interleaved), "bf16[3,40,64] bf16[3,64,48]"),
+    "summed": Case(lambda *xs: jax.vmap(interleaved)(*xs).sum(0), "bf16[3,40,64] bf16[3,64,48]"),
+    "grouped": Case(experts, "bf16[150,64] bf16[3,64,80]", np.int32([70, 0, 75])),
+}
+
+
+@pytest.mark.parametrize(("block_m", "block_n"), [(128, 8), (256, 32), (128, 64)])
+@each(INTERLEAVED)
+def test_interleaved_16_bit_halves_are_one_tile(case, block_m, block_n):
+    config = {"block_m": block_m, "block_n": block_n, "block_k": 64}
+    kernel = case.check("mosaic", config=config, outside="convert_element_type").kernel
+    (stretch,) = backends.build(kernel.gemm, kernel.config, kernel.device).plan.stretches
+    assert [product.is_interleaved for product in stretch.products] == [True]
+
+
+def test_three_interleaved_parts_are_read_directly_once_prepared():
+    def fn(x, w):
+        y = x @ w
+        return y[:, ::3] * y[:, 1::3] + y[:, 2::3]
+
+    config = PREPARED | {"block_n": 32, "block_k": 64}
+    outcome = harness.check(fn, "bf16[136,72] bf16[72,96]", backend="mosaic", config=config)
     assert routes(outcome.kernel) == {(Route.DIRECT, Route.DIRECT)}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
+from pallas_kernels import backends
 from tests.support import h100, harness
 from tests.support.harness import Case, arrays, check, each, on_each_backend
 
@@ -215,3 +216,14 @@ def test_row_statistics_come_in_as_a_broadcast(backend, fn):
         if argument is None
     ]
     assert made and all(array.size <= 70 for array in made)
+
+
+@on_each_backend
+def test_a_reduction_of_both_axes_leaves_no_partial_result_for_each_row(backend):
+    def fn(x, w):
+        return jnp.square(dot(x, w)).sum((1, 2))
+
+    specs = "bf16[3,200,24]~2 bf16[3,24,136]~2"
+    kernel = check(fn, specs, backend=backend, config=SMALL_TILES[backend]).kernel
+    *_, partials = backends.build(kernel.gemm, kernel.config, kernel.device).arrays
+    assert partials.size == 3 * {"mosaic": 13, "triton": 4}[backend] * 3

@@ -25,6 +25,7 @@ _LONE_GATHER, _SECTOR = 128, 32
 _LOOKUP = 5  # From a table so small that a warp reads it in one access.
 _SHARED_LOAD, _STORE = 1.5, 1.5
 _MERGING_ROWS = 4  # Of a sum by key: a load, a sum, a select and the atomic.
+_DEINTERLEAVING = 8  # Two shuffles and six selects, for an even and an odd column.
 _HANDING_OVER = {Route.DIRECT: 0, Route.REGISTERS: 0.4, Route.STAGED: 4}
 # For a `MatrixLoad`, beyond the one that every node counts as: of fp8, and by bits of other types.
 _WIDENING_FP8, _WIDENING = 3.0, {16: -0.8, 8: 1.2, 4: 0.6}
@@ -64,7 +65,7 @@ def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, 
             count += _STORE + _MERGING_ROWS * store.adds
             aligned = contiguous(store.address, store.guard, "j", columns, 4)
             scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
-        elif "i" not in lanes or any(node.lane == "i" for node in find(store.value, Reduce)):
+        elif any(x.lane == "i" and "j" in lanes_of(x) for x in find(store.value, Reduce)):
             scattered += _EXCHANGE  # Rows are spread over threads.
     return count, scattered, len(loads)
 
@@ -117,6 +118,7 @@ def work(plan: KernelPlan) -> Work:
         sum(s * c[i] for s, c in zip(shares, costs, strict=True)) for i in range(3)
     )
     epilogue += instructions(list(plan.outputs.summed.values()))
+    epilogue += _DEINTERLEAVING * sum(x.is_interleaved for s in plan.stretches for x in s.products)
     tiles = [tile for stretch in plan.stretches for tile in stretch.tiles]
     chases = any(tile.lanes[0] == "lane" and find(tile.address.part("row"), Load) for tile in tiles)
     passes = sum(product.count for product in plan.stretches[0].products) / plan.fusion.products

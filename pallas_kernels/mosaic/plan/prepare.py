@@ -7,6 +7,7 @@ what is not rounded first. Every tile of rows would repeat that work, so it is d
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -20,6 +21,7 @@ from analysis.ir.index import coordinate, flatten
 from analysis.ir.nodes import Load, Node
 from analysis.ir.pointers import fragments
 from pallas_kernels.chains.dense import Dense
+from pallas_kernels.mosaic.plan.tiles import interleave
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
 
@@ -33,6 +35,11 @@ def _is_awkward(node: Node, fusion: GemmFusion, loop: Loop) -> bool:
         parts = fragments(node.address, name, extent)
         return not parts or parts[0].stride == 1
 
+    is_whole = fusion.inputs[node.array].shape[-1] % 8 == 0 and len(fusion.loops) == 1
+    if is_whole and any(
+        node in pair and interleave(*pair) for pair in itertools.pairwise(loop.rhs)
+    ):
+        return False
     along_k, along_n = runs_along("k", loop.extent), runs_along("n", fusion.n)
     return node.dtype == F32 or not (along_k or (along_n and dtypes.bits(node.dtype) == 16))
 

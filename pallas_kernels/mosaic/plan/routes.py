@@ -11,7 +11,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, FP8, U32, DType
@@ -26,7 +26,14 @@ from pallas_kernels.config import MosaicConfig
 from pallas_kernels.device import Device
 from pallas_kernels.mosaic.machine.instructions import WARPGROUP
 from pallas_kernels.mosaic.plan.runs import once_for_unit
-from pallas_kernels.mosaic.plan.tiles import Layout, Tile, TileLoad, find_tile
+from pallas_kernels.mosaic.plan.tiles import (
+    Layout,
+    Tile,
+    TileLoad,
+    find_interleaved_tile,
+    find_tile,
+    interleave,
+)
 from pallas_kernels.mosaic.plan.traffic import STAGING, Traffic
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.numerics import Numerics
@@ -76,12 +83,16 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """Adds `a @ b` to `count` accumulators from `first`, whose right operands lie side by side."""
+    """Adds `a @ b` to `count` accumulators from `first`, whose right operands lie side by side.
+
+    If two are interleaved instead, so are their sums, until the loop ends.
+    """
 
     a: Operand
     b: Operand
     first: int
     count: int = 1
+    is_interleaved: bool = False
 
 
 def _is_narrow(rhs: Iterable[Node]) -> bool:
@@ -126,7 +137,13 @@ class Stretch:
         terms = _terms(k, plan.full_f32)
         lefts = [self._operand(a, "i") for _, a, _ in terms]
         self.products: list[Product] = []
-        for a, (number, _, node) in zip(lefts, terms, strict=True):
+        waiting = [(number, a, b) for a, (number, _, b) in zip(lefts, terms, strict=True)]
+        while waiting:
+            if both := self._interleaved(waiting[:2]):
+                self.products.append(both)
+                del waiting[:2]
+                continue
+            number, a, node = waiting.pop(0)
             b = self._operand(node, "j")
             if self.products and self._continues(last := self.products[-1], a, b, number):
                 self.products[-1] = dataclasses.replace(last, count=last.count + 1)
@@ -176,7 +193,13 @@ class Stretch:
     def _continues(self, last: Product, a: Operand, b: Operand, number: int) -> bool:
         """Whether one wider wgmma can do both products."""
         first, layout = last.b.layout, b.layout
-        if a != last.a or {b.route, last.b.route} != {Route.DIRECT} or not first or not layout:
+        if (
+            last.is_interleaved
+            or a != last.a
+            or {b.route, last.b.route} != {Route.DIRECT}
+            or not first
+            or not layout
+        ):
             return False
         return (
             number == last.first + last.count
@@ -185,6 +208,23 @@ class Stretch:
             and layout.offset == first.offset + last.count * first.rows * first.width
             and (last.count + 1) * self._extents["j"] <= 256
         )
+
+    def _interleaved(self, terms: Sequence[tuple[int, Operand, Node]]) -> Product | None:
+        """One product for two whose right operands are the even and the odd columns of a tile."""
+        if len(terms) < 2 or len(self._plan.fusion.loops) > 1 or self._extents["j"] > 128:
+            return None
+        (first, a, even), (second, other, odd) = terms
+        if second != first + 1 or a != other or not interleave(even, odd):
+            return None
+        assert isinstance(even, Load)
+        shape = self._extents["lane"], 2 * self._extents["j"]
+        tile = find_interleaved_tile(even, self.k, *shape, self.size, self._plan.lengths)
+        if tile is None:
+            return None
+        self.zeroed.add(len(self.tiles))
+        self.tiles.append(tile)
+        b = Operand(Route.DIRECT, tile.dtype, layout=tile.layout, transposed=True)
+        return Product(a, b, first, 2, is_interleaved=True)
 
     def _tile(self, load: Load, lane: str) -> int | None:
         if (load, lane) not in self._found:

@@ -16,7 +16,7 @@ from analysis import dtypes
 from analysis.dtypes import BF16, F16, F32, DType
 from analysis.ir.guard import ALWAYS, Guard
 from analysis.ir.index import ZERO, Index, Read, Var, coordinate, substitute
-from analysis.ir.nodes import Load
+from analysis.ir.nodes import Load, Node
 from analysis.ir.terms import find
 from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, Static
 from pallas_kernels.scalar import formats
@@ -198,6 +198,29 @@ def find_tile(
                 _is_broadcast(load, loop, "m" if "i" in lanes else "n"),
             )
     return None
+
+
+def interleave(even: Node, odd: Node) -> bool:
+    """Whether two right operands of 16 bits are every other column of one matrix."""
+    if not (isinstance(even, Load) and isinstance(odd, Load) and even.dtype in (BF16, F16)):
+        return False
+    is_next = even.array == odd.array and odd.address is even.address + 1
+    return is_next and [stride for _, stride in even.address.part("n").terms] == [2]
+
+
+def find_interleaved_tile(
+    even: Load, loop: KLoop, rows: int, columns: int, offset: int, lengths: Mapping[int, int]
+) -> Tile | None:
+    """The box of `columns` that holds both of two operands that `interleave`, if TMA can end it."""
+    row, column = coordinate("row", rows), coordinate("column", columns)
+    places = {"lane": row, "j": column // 2}
+    address = substitute(loop(even).address, places) + column % 2
+    box = box_of(address, row, column, even.dtype.itemsize)
+    box = box and _inside(box, even, loop, places, 1, lengths)
+    if not box or not box.zero_tail:
+        return None
+    layout = Layout(offset, rows, columns * even.dtype.itemsize)
+    return Tile(even.array, even.dtype, ("lane", "j"), (1, 1), layout, address, ALWAYS, box, False)
 
 
 def _vector(

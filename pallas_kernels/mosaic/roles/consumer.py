@@ -72,23 +72,30 @@ class _Consumer:
                 case Assign(Variable(_, name), value):
                     registers[name] = [scope(value)] * self._blocks
                 case Loop() if statement.stretch:
-                    numbers, groups = _numbers(statement), self._plan.config.block_n // 8
-                    if not totals:
-                        blocks = zip(*(registers[number] for number in numbers), strict=True)
-                        totals = scope.machine.begin_products([join(row, 0) for row in blocks])
-                    names = [x.target.name for x in statement.body if isinstance(x, Sum)]
-                    rows = [block for name in names for block in registers[name]]
-                    place, totals, rows = self._main_loops[statement].run(
-                        scope, place, totals, rows
-                    )
-                    registers.update(
-                        zip(names, map(list, itertools.batched(rows, self._blocks)), strict=True)
-                    )
-                    for i, number in enumerate(numbers):
-                        registers[number] = [block.take(0, i * groups, groups) for block in totals]
+                    place, totals = self._multiply(statement, scope, place, totals, registers)
                 case Loop():
                     place = self._repeat(statement, scope, place, registers)
         return place
+
+    def _multiply(
+        self, loop: Loop, scope: Scope, place: list[Reg], totals: list[Reg], registers: Registers
+    ) -> tuple[list[Reg], list[Reg]]:
+        numbers, groups = _numbers(loop), self._plan.config.block_n // 8
+        if not totals:
+            blocks = zip(*(registers[number] for number in numbers), strict=True)
+            totals = scope.machine.begin_products([join(row, 0) for row in blocks])
+        names = [x.target.name for x in loop.body if isinstance(x, Sum)]
+        rows = [block for name in names for block in registers[name]]
+        place, totals, rows = self._main_loops[loop].run(scope, place, totals, rows)
+        for i, name in enumerate(names):
+            registers[name] = rows[i * self._blocks : (i + 1) * self._blocks]
+        for i, number in enumerate(numbers):
+            registers[number] = [block.take(0, i * groups, groups) for block in totals]
+        for first in (x.first for x in self._plan.stretch_of[loop].products if x.is_interleaved):
+            both = (block.take(0, first * groups, 2 * groups) for block in totals)
+            evens, odds = zip(*map(fragments.deinterleaved, both), strict=True)
+            registers[first], registers[first + 1] = list(evens), list(odds)
+        return place, totals
 
     def _repeat(
         self, loop: Loop, scope: Scope, place: list[Reg], registers: Registers

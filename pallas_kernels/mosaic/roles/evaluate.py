@@ -242,9 +242,11 @@ class Scope:
         """First within the thread, then between the threads that hold the rest of the run."""
         name = instruction(node.op, node.dtype)
         groups = self.names["j"].shape[0]
-        value = self(node.value).spread((groups, 2, 2))
+        value = self(node.value)
         if node.lane == "i":
+            value = value.spread((value.shape[0], 2, value.shape[2]))
             return fragments.across(fragments.fold(value, name, 1), name, fragments.COLUMN)
+        value = value.spread((groups, 2, 2))
         span, lanes = max(node.run // 8, 1), fragments.ROW[: min(node.run, 8) // 4]
         own = (fragments.fold(value.take(0, at, span), name, 0) for at in range(0, groups, span))
         runs = [fragments.across(fragments.fold(x, name, 2), name, lanes) for x in own]

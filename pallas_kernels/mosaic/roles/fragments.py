@@ -64,6 +64,27 @@ def across(x: Reg, name: str, distances: Sequence[int]) -> Reg:
     return functools.reduce(lambda y, d: y.op(name, x.machine.shuffle(y, d)), distances, x)
 
 
+def deinterleaved(x: Reg) -> tuple[Reg, Reg]:
+    """The even columns of a fragment, and the odd ones, each as a fragment of half its width.
+
+    A thread already has one of each in every group. It trades the bit of a column's number that
+    tells two groups apart for each bit of its place among the four threads of its row.
+    """
+    m, groups = x.machine, x.shape[0]
+
+    def half(parity: int) -> Reg:
+        low, high = (
+            join([x.take(0, g).take(2, parity) for g in range(e, groups, 2)], 0) for e in (0, 1)
+        )
+        for distance in reversed(ROW):
+            is_first = (m.thread & distance).op("setp.eq.u32", 0)
+            traded = m.shuffle(is_first.where(high, low), distance)
+            low, high = is_first.where(low, traded), is_first.where(traded, high)
+        return join([low, high], 2)
+
+    return half(0), half(1)
+
+
 def twice(value: float, dtype: DType) -> int:
     return int(np.array(value, dtype).view(np.uint16)) * 0x10001
 
