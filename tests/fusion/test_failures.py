@@ -145,6 +145,7 @@ def _too_many_stages(monkeypatch):
 )
 def test_a_kernel_that_cannot_be_compiled_or_loaded_is_left_to_xla(monkeypatch, spoil, cause):
     args = harness.arrays("bf16[128,2048] bf16[2048,136]")
+    jax.clear_caches()  # Another case may have lowered the same kernel.
     with (
         spoil(monkeypatch),
         pytest.warns(fusion.KernelBuildWarning, match=f"Building gemm.*{cause}"),

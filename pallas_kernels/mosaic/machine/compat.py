@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
@@ -36,6 +37,16 @@ def read_only_ref() -> Any:
     has_flag = any(field.name == "write" for field in dataclasses.fields(plgpu.RefType))
     flags: dict[str, Any] = {"write": False} if has_flag else {}
     return plgpu.RefType(**flags)
+
+
+def name_dumps(module: Any, name: str) -> None:
+    """Names the files that Mosaic could dump a kernel to, unless it is going to.
+
+    JAX 0.11 numbers them in the order of lowering, and the number is part of the kernel. A program
+    would then depend on the trials before it, and miss JAX's compilation cache in the next process.
+    """
+    if "MOSAIC_GPU_DUMP_TO" not in os.environ:
+        module.operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
 
 
 def _shared_pointer(address: Any) -> Any:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from analysis import dtypes
@@ -82,6 +87,7 @@ class Launch:
                 inputs, (*new, scratch) = memrefs[:count], memrefs[count:]
                 numbers = range(len(self.outputs))
                 outputs = [inputs[aliases[i]] if i in aliases else new.pop(0) for i in numbers]
+                compat.name_dumps(context.module, self.name)
                 self.program(Gpu(context, [*inputs, *outputs], scratch, self.blocks))
 
             emit(*refs)
@@ -108,10 +114,48 @@ def _as_integers(x: jax.Array) -> jax.Array:
     return x.astype(kind) if x.dtype == dtypes.BOOL else jax.lax.bitcast_convert_type(x, kind)
 
 
-# JAX lowers a primitive once for equal parameters, and Mosaic compiles equal modules once.
+@functools.lru_cache(maxsize=256)
+def _module(launch: Launch, types: tuple[jax.ShapeDtypeStruct, ...], x64: bool) -> bytes:
+    """The launch as a module by itself, in MLIR's bytecode.
+
+    Mosaic compiles equal kernels once, but a kernel also holds the stack that it was lowered under.
+    So another thread lowers it, which has neither the caller's stack nor its mesh.
+    """
+
+    def kernel(*flat: jax.Array) -> list[jax.Array]:
+        return launch.on_gpu(*flat)
+
+    def lower() -> bytes:
+        with jax.enable_x64(x64):
+            traced = jax.jit(kernel, keep_unused=True).trace(*types)
+            module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+        return mlir.module_to_bytecode(cast(ir.Module, module))
+
+    with ThreadPoolExecutor(1, "fusion-mosaic") as thread:
+        return thread.submit(lower).result()
+
+
+register_backend_cache(_module, "Mosaic launches")  # For `jax.clear_caches`.
+
+
+def _lower_launch(
+    ctx: mlir.LoweringRuleContext, *flat: ir.Value, launch: Launch
+) -> Sequence[ir.Value]:
+    """A trial and every later program share one lowering of a launch, and one run of ptxas."""
+    context = ctx.module_context
+    if context.lowering_parameters.for_export:  # Mosaic then writes an older form of its IR.
+        return mlir.lower_fun(launch.on_gpu)(ctx, *flat)
+    avals = cast(Sequence[jax.core.ShapedArray], ctx.avals_in)
+    types = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+    module = ir.Module.parse(_module(launch, types, jax.config.jax_enable_x64))
+    name = mlir.merge_mlir_modules(context.module, launch.name, module, context.symbol_table)
+    return func.CallOp(context.symbol_table[name], list(flat)).results
+
+
+# JAX lowers a primitive once for equal parameters, but only within a module.
 _launch_p = Primitive("mosaic_launch")
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(
     lambda *_, launch: [jax.core.ShapedArray(out.shape, out.dtype) for out in launch.types]
 )
-mlir.register_lowering(_launch_p, mlir.lower_fun(lambda *flat, launch: launch.on_gpu(*flat)))
+mlir.register_lowering(_launch_p, _lower_launch)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -24,6 +25,7 @@ from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
 from pallas_kernels.device import H100
+from pallas_kernels.mosaic.machine.launch import Launch
 from tests.support import ROOT, h100, harness
 
 
@@ -200,6 +202,23 @@ def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkey
 def test_the_gpus_clock_compiles_for_an_h100():
     compiled = h100.compile_for_h100(compat.wait_and_read_clock, spec(dtype=jnp.uint32))
     assert "globaltimer" in compiled.as_text()
+
+
+@harness.cross_compiles
+def test_a_kernel_is_lowered_once_and_is_the_same_whatever_came_before(monkeypatch):
+    emitted, on_gpu = [], Launch.on_gpu
+    monkeypatch.setattr(Launch, "on_gpu", lambda *args: emitted.append(args) or on_gpu(*args))
+
+    def kernel(fn):
+        traced = jax.jit(fusion.fuse(fn, backend="mosaic")).trace(*SPECS)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return re.findall(r"mhlo.backend_config = .*", text)
+
+    jax.clear_caches()
+    first = kernel(layer)
+    assert first == kernel(lambda *args: layer(*args)) and len(first) == len(emitted) == 1
+    jax.clear_caches()
+    assert first == kernel(lambda *args: layer(*args)) and len(emitted) == 2
 
 
 def test_enable_does_not_fuse_the_trials_own_programs(watch, monkeypatch):
