@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -104,8 +104,13 @@ def check(backend: str, fusion: GemmFusion, device: Device) -> None:
         raise Refusal("Hopper's tensor cores have no full f32 product")
 
 
-def estimates(backend: str, fusion: GemmFusion, device: Device) -> Iterator[tuple[Config, float]]:
+@functools.lru_cache(maxsize=256)
+def estimates(backend: str, fusion: GemmFusion, device: Device) -> Sequence[tuple[Config, float]]:
     """Configs that are likely to build, each with its expected seconds."""
+    return tuple(_estimates(backend, fusion, device))
+
+
+def _estimates(backend: str, fusion: GemmFusion, device: Device) -> Iterator[tuple[Config, float]]:
     if backend == "triton":
         for base in triton_costs.families(fusion):
             work = triton_costs.work(oriented(fusion, base))
@@ -144,7 +149,7 @@ def _assumed_work(fusion: GemmFusion, family: MosaicConfig, pingpong: bool, devi
     return mosaic_work(fusion, dataclasses.replace(family, pingpong=False), device)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def mosaic_work(fusion: GemmFusion, config: MosaicConfig, device: Device) -> Work:
     kernel = _build(fusion, config, device)  # Most are never run, so they stay out of the cache.
     first = kernel.products if isinstance(kernel, SplitKernel) else kernel

@@ -145,13 +145,12 @@ class Index(Term):
         return Index(tuple(t for t in self.terms if not t[0].names.isdisjoint(names)), 0)
 
     def rebuilt(self, *fields: Any) -> Index:
-        terms, offset = fields
-        return _joined(_combine(terms, offset))
+        return _sum(*fields)
 
     def __add__(self, other: Index | int) -> Index:
         if type(other) is int:
             return Index(self.terms, self.offset + other)
-        return total((self, Index.of(other)))
+        return _sum(((self, 1), (Index.of(other), 1)))
 
     def __mul__(self, factor: int) -> Index:
         if factor in (0, 1):
@@ -166,7 +165,7 @@ class Index(Term):
         return self * -1
 
     def __sub__(self, other: Index | int) -> Index:
-        return _joined(_combine(((self, 1), (Index.of(other), -1))))
+        return _sum(((self, 1), (Index.of(other), -1)))
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
@@ -223,9 +222,14 @@ def _add(parts: Iterable[Index], offset: int = 0) -> Index:
     return _combine(((part, 1) for part in parts), offset)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _sum(multiples: tuple[tuple[Index, int], ...], offset: int = 0) -> Index:
+    return _joined(_combine(multiples, offset))
+
+
 def total(parts: Iterable[Index], offset: int = 0) -> Index:
     """A sum, in which neighbouring digits of one number are joined again."""
-    return _joined(_add(parts, offset))
+    return _sum(tuple((part, 1) for part in parts), offset)
 
 
 def _joined(index: Index) -> Index:
@@ -301,7 +305,7 @@ def substitute[T](roots: T, values: Mapping[str, Index]) -> T:
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     """The row-major address of `coordinates` in an array of `shape`."""
     strides = (int(math.prod(shape[d + 1 :])) for d in range(len(coordinates)))
-    return _joined(_combine(zip(coordinates, strides, strict=True)))
+    return _sum(tuple(zip(coordinates, strides, strict=True)))
 
 
 def unflatten(address: Index, shape: Sequence[int]) -> tuple[Index, ...]:

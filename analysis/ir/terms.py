@@ -12,16 +12,14 @@ import functools
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeGuard, cast, dataclass_transform
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
+from collections.abc import Callable, Iterable
+from typing import Any, cast, dataclass_transform
 
 _INTERNED: weakref.WeakValueDictionary[tuple[object, ...], object] = weakref.WeakValueDictionary()
 _LOCK = threading.Lock()
 # Most terms are dropped at once and soon wanted again, with all that was cached on them.
 _RECENT: collections.deque[object] = collections.deque(maxlen=1 << 14)
+_FIELD_NAMES: dict[type, tuple[str, ...]] = {}
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -70,45 +68,67 @@ class Term(metaclass=_Interning):
         return f"{type(self).__name__}{self.fields!r}"
 
 
-def _is_record(value: object) -> TypeGuard[DataclassInstance]:
-    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, Term)
+def _field_names(value: object) -> tuple[str, ...]:
+    """Those of a dataclass. Any other value has none."""
+    if (kind := type(value)) not in _FIELD_NAMES:
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        _FIELD_NAMES[kind] = tuple(field.name for field in fields)
+    return _FIELD_NAMES[kind]
 
 
-def _terms_in(value: object) -> Iterator[Term]:
-    if isinstance(value, Term):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _terms_in(item)
-    elif _is_record(value):
-        for field in dataclasses.fields(value):
-            yield from _terms_in(getattr(value, field.name))
+def _terms_in(value: object) -> list[Term]:
+    """The outermost terms in a nest of tuples, lists and dataclasses, in order."""
+    found, pending = [], [value]
+    while pending:
+        if isinstance(part := pending.pop(), Term):
+            found.append(part)
+        elif isinstance(part, tuple | list):
+            pending += reversed(part)
+        else:
+            pending += [getattr(part, name) for name in reversed(_field_names(part))]
+    return found
+
+
+def _spelling(part: object) -> str:
+    if isinstance(part, Term):
+        return part.digest
+    if names := _field_names(part):
+        part = tuple(getattr(part, name) for name in names)
+    return f"({','.join(map(_spelling, part))})" if isinstance(part, tuple) else str(part)
 
 
 def fingerprint(value: object) -> str:
     """A stable digest of terms, and of tuples and dataclasses that hold them."""
+    return hashlib.blake2b(_spelling(value).encode(), digest_size=12).hexdigest()
 
-    def spell(part: object) -> str:
-        if isinstance(part, Term):
-            return part.digest
-        if _is_record(part):
-            part = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
-        return f"({','.join(map(spell, part))})" if isinstance(part, tuple) else str(part)
 
-    return hashlib.blake2b(spell(value).encode(), digest_size=12).hexdigest()
+# These two recurse at the top level. A nested function that calls itself is a reference cycle,
+# which would keep each call's table alive for the collector to find.
+def _visit(terms: Iterable[Term], seen: dict[Term, None]) -> None:
+    for term in terms:
+        if term not in seen:
+            _visit(term.children, seen)
+            seen[term] = None
+
+
+def _rewritten(value: Any, rule: Callable[[Any], Any], done: dict[Term, object]) -> Any:
+    if isinstance(value, Term):
+        if (new := done.get(value)) is None:
+            if (new := rule(value)) is None:
+                new = value.rebuilt(*_rewritten(value.fields, rule, done))
+            done[value] = new
+        return new
+    if isinstance(value, tuple):
+        return tuple([x if type(x) is int else _rewritten(x, rule, done) for x in value])
+    if names := _field_names(value):
+        return type(value)(**{name: _rewritten(getattr(value, name), rule, done) for name in names})
+    return value
 
 
 def walk(roots: object) -> list[Term]:
     """Every term under `roots` once, each after its children."""
     seen: dict[Term, None] = {}
-
-    def visit(terms: Iterable[Term]) -> None:
-        for term in terms:
-            if term not in seen:
-                visit(term.children)
-                seen[term] = None
-
-    visit(_terms_in(roots))
+    _visit(_terms_in(roots), seen)
     return list(seen)
 
 
@@ -119,21 +139,4 @@ def find[T: Term](roots: object, kind: type[T]) -> list[T]:
 
 def rewrite[T](roots: T, rule: Callable[[Any], Any]) -> T:
     """Replaces terms from the top down. `rule` returns a replacement, or None to look inside."""
-    done: dict[Term, object] = {}
-
-    def visit(value: Any) -> Any:
-        if type(value) is int:
-            return value
-        if isinstance(value, Term):
-            if value not in done:
-                new = rule(value)
-                done[value] = value.rebuilt(*map(visit, value.fields)) if new is None else new
-            return done[value]
-        if isinstance(value, tuple):
-            return tuple(map(visit, value))
-        if _is_record(value):
-            parts = {f.name: visit(getattr(value, f.name)) for f in dataclasses.fields(value)}
-            return type(value)(**parts)
-        return value
-
-    return visit(roots)
+    return _rewritten(roots, rule, {})

@@ -149,7 +149,8 @@ def _lower_launch(
     types = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
     module = ir.Module.parse(_module(launch, types, jax.config.jax_enable_x64))
     name = mlir.merge_mlir_modules(context.module, launch.name, module, context.symbol_table)
-    return func.CallOp(context.symbol_table[name], list(flat)).results
+    results = cast(func.FuncOp, context.symbol_table[name]).type.results
+    return func.CallOp(results, name, flat).results
 
 
 # JAX lowers a primitive once for equal parameters, but only within a module.
