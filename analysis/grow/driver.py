@@ -30,10 +30,12 @@ class Grow:
 
     def __init__(self, site: Site, signature: Hashable) -> None:
         self.site, self.signature = site, signature
-        self._grown = functools.cache(functools.partial(grow, site))
+        self.grown: dict[frozenset[str], Growth] = {}  # These hold for any site of the signature.
 
     def __call__(self, parts: frozenset[str]) -> Growth:
-        return self._grown(parts)
+        if parts not in self.grown:
+            self.grown[parts] = grow(self.site, parts)
+        return self.grown[parts]
 
     @functools.cached_property
     def whole(self) -> Growth:

@@ -127,6 +127,23 @@ def automatic(
     return _refine(candidates, device)
 
 
+def labelled(
+    label: str, grow: Grow, usable: Sequence[str], device: Device, costs: Costs
+) -> Candidate | None:
+    """The candidate with this label, if there is one, found without ranking the others."""
+    backend, absorbed = label.partition(" ")[0], label.rpartition(" ")[2]
+    parts = frozenset(absorbed.split("+")) - {"nothing"}
+    if backend not in usable or not parts <= grow.whole.parts:
+        return None
+    growth, key = grow(parts), grow(PARTS).fusion.digest
+    for config, seconds in backends.estimates(backend, growth.fusion, device):
+        if seconds < math.inf and Candidate(growth, config, seconds, key).label == label:
+            total = seconds + costs.beside(growth)
+            total += baseline.left_seconds(costs.passes, parts, config.split_k)
+            return verified(Candidate(growth, config, total, key), device)
+    return None
+
+
 def _refine(candidates: list[Candidate], device: Device) -> list[Candidate]:
     """Sorts the candidates, checking the leaders until one of them stays in the lead."""
     waiting = sorted(candidates, key=lambda c: c.seconds, reverse=True)

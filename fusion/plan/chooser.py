@@ -134,21 +134,25 @@ class Chooser:
     def __init__(self, options: Options, device: Device, referee: Referee) -> None:
         self._options, self._device, self._referee = options, device, referee
         self._rankings: dict[Hashable, tuple[list[Candidate], float]] = {}
+        self._grown: dict[Hashable, dict[frozenset[str], Growth]] = {}
 
     def choose(self, graph: Graph, grow: Grow) -> tuple[Growth, Choice]:
         """The kernel for a product of `graph`. Raises `Refusal` to leave the product to XLA."""
+        grow.grown = self._grown.setdefault(grow.signature, grow.grown)
         whole = grow(PARTS)
         usable, note = _usable(whole, self._options, self._device)
         pick = _PICK.get() or self._tuned(whole.fusion.digest)
+        if not pick and (recalled := self._recalled(graph, grow, usable)):
+            return recalled
         if grow.signature not in self._rankings:
             costs = Costs(grow, self._device, self._takers(graph))
             ranking = self._rank(grow, usable, costs, offer_all=pick is not None)
             self._rankings[grow.signature] = ranking, costs.xla
         ranked, xla = self._rankings[grow.signature]
         verdict = Verdict(unmeasured=PICKED) if pick else self._judge(graph, grow, ranked)
-        if verdict.winner == XLA:
+        if (winner := verdict.winner) == XLA:
             raise _outrun(verdict)
-        chosen = next((c for c in ranked if c.label == verdict.winner), None)
+        chosen = next((c for c in ranked if c.label == winner), None) if winner else None
         measured = None
         if chosen:
             measured = verdict.seconds[chosen.label] or 0.0, verdict.seconds.get(XLA)
@@ -162,6 +166,28 @@ class Chooser:
         times = chosen.seconds, xla
         return chosen.growth, Choice(
             chosen.config, self._device, self._options, *times, note, measured, verdict.unmeasured
+        )
+
+    def _recalled(
+        self, graph: Graph, grow: Grow, usable: Sequence[str]
+    ) -> tuple[Growth, Choice] | None:
+        """What a finished trial chose. That needs no ranking, which is most of planning's time."""
+        if self._referee.is_idle:
+            return None
+        ops = [grow.site.ops[i] for i in grow.whole.absorbed]
+        verdict = self._referee.recall(graph, ops, grow(PARTS).fusion.digest)
+        if verdict is None or (winner := verdict.winner) is None:
+            return None
+        if winner == XLA:
+            raise _outrun(verdict)
+        costs = Costs(grow, self._device, self._takers(graph))
+        chosen = candidates.labelled(winner, grow, usable, self._device, costs)
+        if chosen is None or chosen.config is None:
+            return None
+        measured = verdict.seconds[winner] or 0.0, verdict.seconds.get(XLA)
+        times = chosen.seconds, costs.xla
+        return chosen.growth, Choice(
+            chosen.config, self._device, self._options, *times, measured=measured
         )
 
     def _takers(self, graph: Graph) -> dict[Value, Value]:

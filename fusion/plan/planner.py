@@ -166,7 +166,10 @@ def make_plan(
         return plan
 
     def planned() -> Plan:
-        referee = Referee(options, target.device, donated)
+        with contextlib.closing(Referee(options, target.device, donated)) as referee:
+            return refereed(referee)
+
+    def refereed(referee: Referee) -> Plan:
         chooser = Chooser(options, target.device, referee)
         chain_chooser = ChainChooser(options, target.device, referee)
         # A draft guesses where it has no times yet. What a trial then changes can leave a later

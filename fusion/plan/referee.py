@@ -1,12 +1,13 @@
 """Settles by measurement whether a kernel beats XLA, for any pass of the planner.
 
 A pass asks `judge`, which never waits: it answers from the tuning cache, or notes the question and
-says that it has no times. The planner then has all open questions measured together, so that their
-programs compile in parallel, and plans again.
+says that it has no times. XLA's side of that trial compiles while the draft goes on. The planner
+then has all open questions measured together, and plans again.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -16,9 +17,8 @@ from analysis.program.graph import Graph, Op
 from fusion import targets
 from fusion.options import KernelBuildWarning, Options
 from fusion.plan import consensus, tuning_cache
-from fusion.trials import runner
 from fusion.trials.excerpt import Alternative, Excerpt, is_portable
-from fusion.trials.runner import XLA, Outcome, Trial
+from fusion.trials.runner import XLA, Outcome, Runner, Trial
 from pallas_kernels.device import Device
 
 # Below this, even a choice that is wrong by a quarter costs no more than a launch.
@@ -91,6 +91,7 @@ class Referee:
         self._open: dict[str, _Question] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._budget = _KERNEL_BUDGET
+        self._runner: Runner | None = None
         is_off = options.measure is False or options.backend != "auto"
         self.idle = Verdict(unmeasured="measuring is off" if is_off else "its GPU is not present")
         has_times = self._timer or consensus.is_needed() or tuning_cache.has_trials(self._gpu)
@@ -104,6 +105,25 @@ class Referee:
     @property
     def has_questions(self) -> bool:
         return bool(self._open)
+
+    def close(self) -> None:
+        """Drops the questions that are still open, and ends the threads that compile for them."""
+        if self._runner:
+            self._runner.close()
+        self._runner, self._open = None, {}
+
+    def recall(self, graph: Graph, ops: Collection[Op], key: str) -> Verdict | None:
+        """What `judge` would say, if a trial has settled it."""
+        # The processes of a job hold different caches, so they must all come to ask `judge`.
+        if self.is_idle or consensus.is_needed() or not all(map(is_portable, ops)):
+            return None
+        key = f"{key}-{self._excerpt(graph, ops).digest}"
+        if key not in self._verdicts and (times := tuning_cache.lookup_trial(key, self._gpu)):
+            self._settle(key, Verdict(times))
+        return self._verdicts.get(key)
+
+    def _excerpt(self, graph: Graph, ops: Collection[Op]) -> Excerpt:
+        return Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
 
     def judge(
         self,
@@ -135,15 +155,15 @@ class Referee:
             return Verdict(unmeasured="it is too small to matter")
         if strange := next((op for op in ops if not is_portable(op)), None):
             return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
-        excerpt = Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
+        excerpt = self._excerpt(graph, ops)
         key = f"{key}-{excerpt.digest}" + "-host" * with_host
         if key not in self._verdicts and key not in self._open:
             if known := consensus.settled(self._question(key)):
                 self._verdicts[key] = Verdict(**known)
             elif times := tuning_cache.lookup_trial(key, self._gpu):
-                self._close(key, Verdict(times))
+                self._settle(key, Verdict(times))
             elif self._timer is None:
-                self._close(key, self.idle)
+                self._settle(key, self.idle)
             else:
                 decisive = xla_seconds / 2 if xla_seconds > _HOPELESS * seconds else None
                 decisive = None if with_host else decisive
@@ -151,6 +171,8 @@ class Referee:
                 if not few:
                     return Verdict(unmeasured="no kernel for it can exist")
                 self._open[key] = _Question(what, Trial(excerpt, few, decisive, with_host), seconds)
+                self._runner = self._runner or Runner(self._timer)
+                self._runner.begin(self._open[key].trial)
         return self._verdicts.get(key, Verdict(unmeasured=PENDING))
 
     def measure(self) -> None:
@@ -167,10 +189,11 @@ class Referee:
 
         def report(trial: Trial, outcome: Outcome) -> None:
             key = keys[trial]
-            self._close(key, self._verdict(key, questions[key].what, trial, outcome))
+            self._settle(key, self._verdict(key, questions[key].what, trial, outcome))
 
-        assert self._timer is not None
-        runner.run(list(keys), self._timer, report)
+        assert self._runner is not None
+        with contextlib.closing(self):
+            self._runner.run(list(keys), report)
 
     def _verdict(self, key: str, what: str, trial: Trial, outcome: Outcome) -> Verdict:
         if outcome.obstacle:
@@ -187,6 +210,6 @@ class Referee:
     def _question(self, key: str) -> str:
         return f"trial/{self._gpu}/{key}"
 
-    def _close(self, key: str, verdict: Verdict) -> None:
+    def _settle(self, key: str, verdict: Verdict) -> None:
         agreed = consensus.settle(self._question(key), dataclasses.asdict(verdict))
         self._verdicts[key] = Verdict(**agreed or {})

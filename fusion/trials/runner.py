@@ -78,11 +78,13 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
 
 
-class _Runner:
+class Runner:
+    """Runs one round of trials on `device`. Call `begin` for each, then `run` for all."""
+
     def __init__(self, device: jax.Device) -> None:
         self._device, self._card = device, compat.card_identity(device)
         self._x64 = jax.config.jax_enable_x64
-        self._programs: dict[tuple[Trial, str | None], Future[jax.stages.Compiled]] = {}
+        self._programs: dict[tuple[Excerpt, str | None], Future[jax.stages.Compiled]] = {}
         self._tuners: dict[str, Future[jax.stages.Compiled]] = {}  # By the type of a product.
         # Lowering holds Python's lock, so one thread does it while the others compile.
         self._python = ThreadPoolExecutor(1, "fusion-trials")
@@ -94,6 +96,31 @@ class _Runner:
         self._progress.clear()
         for threads in (self._python, self._xla):
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def begin(self, trial: Trial) -> None:
+        """Starts to compile XLA's side, which takes longest and needs little of Python."""
+        if trial.decisive is None:
+            self._start_side(trial, None)
+            # The caller goes on to change the graph, so it waits until the excerpt has been read.
+            self._python.submit(lambda: None).result()
+
+    def run(self, trials: Sequence[Trial], report: Callable[[Trial, Outcome], None]) -> None:
+        """Calls `report` as each trial ends, so that an interrupt loses none that has."""
+        for trial in trials:
+            for alternative in trial.alternatives:
+                self._start_side(trial, alternative)
+        for trial in trials:  # These compile quickly, so they are lowered while ptxas runs.
+            self._start_inputs(trial)
+        while trials:
+            doubtful = []
+            for trial, outcome in self._outcomes(trials):
+                if _needs_xla(trial, outcome):
+                    doubtful.append(trial)
+                else:
+                    report(trial, outcome)
+            trials = doubtful
+            for trial in trials:
+                self._start_side(trial, None)
 
     def _on[T](self, threads: ThreadPoolExecutor, action: Callable[[], T]) -> Future[T]:
         def run() -> T:
@@ -111,7 +138,7 @@ class _Runner:
 
     def _start(
         self,
-        trial: Trial,
+        excerpt: Excerpt,
         label: str | None,
         lower: Callable[[], jax.stages.Lowered],
         products: Collection[str] = (),
@@ -127,17 +154,17 @@ class _Runner:
             with turns.tuning(self._card) if products else contextlib.nullcontext():
                 return program.compile()
 
-        self._programs[trial, label] = self._on(self._xla, compile_it)
-        self._tuners = dict.fromkeys(products, self._programs[trial, label]) | self._tuners
+        self._programs[excerpt, label] = self._on(self._xla, compile_it)
+        self._tuners = dict.fromkeys(products, self._programs[excerpt, label]) | self._tuners
 
-    def start_inputs(self, trial: Trial) -> None:
+    def _start_inputs(self, trial: Trial) -> None:
         def lower() -> jax.stages.Lowered:
             _require(trial.excerpt.nbytes, self._device)
             return jax.jit(stand_ins.maker(trial.excerpt)).lower(np.uint32(0))
 
-        self._start(trial, None, lower)
+        self._start(trial.excerpt, None, lower)
 
-    def start(self, trial: Trial, alternative: Alternative | None) -> None:
+    def _start_side(self, trial: Trial, alternative: Alternative | None) -> None:
         excerpt = trial.excerpt
 
         def lower() -> jax.stages.Lowered:
@@ -147,13 +174,13 @@ class _Runner:
             return jax.jit(excerpt.program(alternative), donate_argnums=donated).lower(*specs)
 
         label = alternative.label if alternative else XLA
-        self._start(trial, label, lower, excerpt.products_left(alternative))
+        self._start(excerpt, label, lower, excerpt.products_left(alternative))
 
     def _wait(self, futures: Sequence[Future], status: Callable[[int], str]) -> None:
         while waiting := concurrent.futures.wait(futures, timeout=0.2).not_done:
             self._progress.show(status(len(futures) - len(waiting)))
 
-    def outcomes(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
+    def _outcomes(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
         """Times the programs of `trials` that were started, once nothing is compiling any more."""
         started: list[Future] = [self._clock, *self._programs.values()]
         self._wait(started, lambda done: f"compiling trials, {done} of {len(started)}")
@@ -166,7 +193,8 @@ class _Runner:
     def _time(self, trial: Trial, quiet_by: float) -> Outcome:
         """Until the time `quiet_by`, it waits for other processes' compilations to end."""
         outcome = Outcome()
-        futures = {label: f for (owner, label), f in self._programs.items() if owner is trial}
+        started = self._programs.items()
+        futures = {label: f for (excerpt, label), f in started if excerpt is trial.excerpt}
         try:
             calls, inputs = {}, self._inputs(trial.excerpt, futures.pop(None).result())
             for label, future in futures.items():
@@ -221,27 +249,3 @@ def _needs_xla(trial: Trial, outcome: Outcome) -> bool:
     if trial.decisive is None or not outcome.seconds or XLA in outcome.seconds:
         return False
     return min(outcome.seconds.values()) > trial.decisive
-
-
-def run(
-    trials: Sequence[Trial], device: jax.Device, report: Callable[[Trial, Outcome], None]
-) -> None:
-    """Calls `report` as each trial ends, so that an interrupt loses none that has."""
-    with contextlib.closing(_Runner(device)) as runner:
-        for trial in trials:  # XLA's own programs take longest, so they go first.
-            if trial.decisive is None:
-                runner.start(trial, None)
-        for trial in trials:
-            runner.start_inputs(trial)
-            for alternative in trial.alternatives:
-                runner.start(trial, alternative)
-        while trials:
-            doubtful = []
-            for trial, outcome in runner.outcomes(trials):
-                if _needs_xla(trial, outcome):
-                    doubtful.append(trial)
-                else:
-                    report(trial, outcome)
-            trials = doubtful
-            for trial in trials:
-                runner.start(trial, None)

@@ -20,7 +20,7 @@ import fusion
 from analysis import idioms
 from analysis.program.graph import Graph
 from fusion import compat, stopwatch, targets
-from fusion.plan import chains, overall, referee, tuning_cache
+from fusion.plan import candidates, chains, overall, referee, tuning_cache
 from fusion.trials import progress, runner, stand_ins, turns
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
@@ -125,6 +125,25 @@ def test_xla_can_win_and_the_reason_has_both_times(watch):
     assert "dot_general" in module()
     (reason,) = report().declined
     assert "measured 250000.0 µs under XLA and 500000.0 µs as a kernel" in reason.why
+
+
+@pytest.mark.parametrize("xla", [0.25, 1.0])
+def test_a_stored_trial_gives_the_same_module_with_no_ranking(watch, monkeypatch, xla):
+    watch.xla = xla
+    first = module(two_layers)
+    monkeypatch.delattr(candidates, "automatic")
+    jax.clear_caches()
+    assert re.sub(r"\d{6,}", "", module(two_layers)) == re.sub(r"\d{6,}", "", first)
+
+
+def test_a_stored_winner_that_is_no_candidate_is_ignored(watch, cache):
+    (kernel,) = report().fusions
+    stored = json.loads(cache.read_text())
+    for label in (f"{kernel.backend} (1x1x1) with lhs", "mosaic (1x1x1) with wings", " "):
+        stored["trials"][0]["seconds"] = {"XLA": 1.0, label: 0.5}
+        cache.write_text(json.dumps(stored))
+        assert all(other.measured is None for other in report().fusions)
+    assert len(watch.trials) == 1
 
 
 def test_nothing_is_timed_unless_asked_or_on_a_gpu(watch, monkeypatch):
@@ -307,11 +326,11 @@ def test_a_trial_donates_what_the_program_does(watch, monkeypatch):
     def update(x, dy, w):
         return w - x.T @ dy
 
-    excerpts, run = [], runner.run
+    excerpts, begin = [], runner.Runner.begin
     monkeypatch.setattr(
-        runner,
-        "run",
-        lambda trials, *rest: excerpts.append(trials[0].excerpt) or run(trials, *rest),
+        runner.Runner,
+        "begin",
+        lambda self, trial: excerpts.append(trial.excerpt) or begin(self, trial),
     )
     for donated in ((), (2,)):
         jax.jit(fused(update), donate_argnums=donated).lower(spec(16, 32), spec(16, 8), spec(32, 8))
