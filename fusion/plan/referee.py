@@ -140,8 +140,8 @@ class Referee:
         """The times of `alternatives`, and of XLA running `ops`, as far as they are known yet.
 
         Args:
-            ops: live operations of `graph`, with a product among them. Each alternative reads and
-                replaces values that they read or make.
+            ops: live operations of `graph`, with a product among them. Each alternative
+                replaces values that they make.
             alternatives: the most promising first. Only the first is sure to be timed, and none
                 is taken from an iterator unless a trial is needed.
             key: names what `ops` compute, the same in every process.
@@ -170,6 +170,8 @@ class Referee:
                 few = list(itertools.islice(alternatives, _MOST_KERNELS))
                 if not few:
                     return Verdict(unmeasured="no kernel for it can exist")
+                for alternative in few:
+                    excerpt.admit(alternative)
                 self._open[key] = _Question(what, Trial(excerpt, few, decisive, with_host), seconds)
                 self._runner = self._runner or Runner(self._timer)
                 self._runner.begin(self._open[key].trial)

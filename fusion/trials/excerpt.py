@@ -184,6 +184,12 @@ class Excerpt:
         facts = [*map(self._describe, telling), len(self.updated)]
         self.digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
+    def admit(self, alternative: Alternative) -> None:
+        """Adds the inputs that only `alternative` reads, such as a result that was saved."""
+        for value in alternative.inputs:
+            if not (value in self._makers or value in self.inputs or _is_literal(value)):
+                self.inputs.append(value)
+
     def _updates(self, graph: Graph, donated: Collection[Value]) -> dict[Value, Value]:
         pairs = {
             op.inputs[0]: op.output

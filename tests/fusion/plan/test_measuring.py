@@ -280,6 +280,17 @@ def test_a_doubtful_chain_is_taken_only_if_it_wins_a_trial(watch, monkeypatch, h
     assert any(len(kernel.products) == 2 for kernel in kernels) == has_room
 
 
+def test_a_backward_chains_trial_has_the_saved_result_that_only_its_kernels_read(watch):
+    def attention(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    args = harness.arrays("bf16[64,16] bf16[64,16] bf16[64,16]")
+    _, backward = jax.vjp(fused(attention), *args)
+    watch.trials.clear()
+    jax.jit(backward).lower(args[0])
+    assert any(";" in label for labels in watch.trials for label in labels)
+
+
 def test_a_kernel_that_fails_in_its_trial_warns_and_loses(watch, monkeypatch):
     def broken(*_):
         raise NotImplementedError("a planted fault")
