@@ -121,12 +121,10 @@ class Gpu(Machine):
 
     def _each(self, fn: Callable[..., Sequence[Any]], results: int, *args: Any) -> list[Reg]:
         """Calls `fn` on each register of `args`, which broadcast."""
-        arrays = np.broadcast_arrays(
-            *(arg.whole if isinstance(arg, Reg) else np.asarray(arg) for arg in args)
-        )
-        shape = (1,) * (4 - arrays[0].ndim) + arrays[0].shape
-        outputs = np.empty((results, arrays[0].size), object)
-        for place, values in enumerate(zip(*(array.flat for array in arrays), strict=True)):
+        each = np.broadcast(*(arg.whole if isinstance(arg, Reg) else arg for arg in args))
+        shape = (1,) * (4 - each.ndim) + each.shape
+        outputs = np.empty((results, each.size), object)
+        for place, values in enumerate(each):
             for number, result in enumerate(fn(*values)):
                 outputs[number, place] = result
         return [Reg(self, output.reshape(shape)) for output in outputs]

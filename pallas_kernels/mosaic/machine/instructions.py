@@ -47,7 +47,7 @@ class Reg:
     @property
     def whole(self) -> np.ndarray:
         """The registers with the offset added."""
-        if not np.any(self.offset):
+        if not np.count_nonzero(self.offset):
             return self.data
         return self.machine.op("add", Reg(self.machine, self.data), self.offset).data
 
