@@ -39,11 +39,14 @@ def donated_positions[T](types: Sequence[T], program: Sequence[tuple[T, bool]]) 
 
 def takers(graph: Graph, donated: Collection[Value]) -> dict[Value, Value]:
     """For each donated input, the result that gets its buffer: the first free one of its type."""
-    free, pairs = list(dict.fromkeys(graph.outputs)), {}
-    for given in (value for value in graph.inputs if value in donated):
-        if taker := next((value for value in free if str(value) == str(given)), None):
-            free.remove(taker)
-            pairs[given] = taker
+    given = set(donated)
+    free: dict[object, collections.deque[Value]] = collections.defaultdict(collections.deque)
+    for value in dict.fromkeys(graph.outputs):
+        free[value.shape, value.dtype].append(value)
+    pairs = {}
+    for value in filter(given.__contains__, graph.inputs):
+        if alike := free[value.shape, value.dtype]:
+            pairs[value] = alike.popleft()
     return pairs
 
 
