@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
@@ -19,6 +20,7 @@ from analysis import dtypes
 
 _MOST_UNROLLED = 64
 _LONGEST_SUM = 8192  # That one block of XLA's takes.
+_ROWS_AT_ONCE = 8
 
 MISSING: list[str] = []
 """The private names that this release of JAX does not have where they were."""
@@ -144,13 +146,23 @@ def wants_determinism() -> bool:
     return re.search(flag, os.environ.get("XLA_FLAGS", ""), re.IGNORECASE) is not None
 
 
-def in_long_stretches(terms: jax.Array) -> jax.Array:
-    """`terms` with stretches of a very long last axis already summed.
+def sum_of_generated(terms: jax.Array) -> jax.Array:
+    """The sum over the last axis of an array that is computed from broadcasts as it is read.
 
-    XLA would cut it at its square root, and store that many partial sums for each row.
+    Several rows are summed side by side, by one reduction with many operands. They then share their
+    loads. And XLA 0.11's autotuner passes it over: it would try an ordinary sum on Triton, with so
+    large a tile that compiling takes minutes.
     """
-    length = terms.shape[-1]
+    # XLA would cut a very long axis at its square root, and store that many sums for each row.
+    *rows, length = terms.shape
     sizes = range(_LONGEST_SUM, _LONGEST_SUM // 8, -1) if length > _LONGEST_SUM else ()
-    if not (size := next((size for size in sizes if length % size == 0), None)):
-        return terms
-    return lax.optimization_barrier(terms.reshape(*terms.shape[:-1], -1, size).sum(-1))
+    stretches = terms.reshape(*rows, -1, next((n for n in sizes if length % n == 0), length))
+    axis, count = rows.index(max(rows)), max(rows)
+    size = -(-count // _ROWS_AT_ONCE)
+    starts = [*range(0, count - size, size), count - size]  # The last part may overlap.
+    parts = [lax.slice_in_dim(stretches, start, start + size, axis=axis) for start in starts]
+    zeros = [np.zeros((), terms.dtype)] * len(parts)
+    sums = lax.reduce(parts, zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [terms.ndim])
+    *first, last = lax.optimization_barrier(sums)
+    rest = lax.slice_in_dim(last, len(parts) * size - count, size, axis=axis)
+    return lax.reduce_sum(lax.concatenate([*first, rest], axis), [len(rows)])

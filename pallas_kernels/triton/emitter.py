@@ -197,7 +197,10 @@ class Emitter:
     def _store(self, store: Store) -> None:
         code = self._code
         lanes = lanes_of(store.value) | lanes_of(store.address) | lanes_of(store.guard)
+        # A value of the whole tile is still a block, of one element, and its pointer must be too.
         pointer = code.pointer(f"out{store.buffer}", store.address, lanes)
+        if not lanes:
+            pointer += " + tl.full((1, 1), 0, tl.int32)"
         mask = "" if store.guard is ALWAYS else f", mask={code(store.guard)}"
         if store.adds:
             code.line(f'tl.atomic_add({pointer}, {code(store.value)}{mask}, sem="relaxed")')

@@ -227,3 +227,6 @@ def test_a_reduction_of_both_axes_leaves_no_partial_result_for_each_row(backend)
     kernel = check(fn, specs, backend=backend, config=SMALL_TILES[backend]).kernel
     *_, partials = backends.build(kernel.gemm, kernel.config, kernel.device).arrays
     assert partials.size == 3 * {"mosaic": 13, "triton": 4}[backend] * 3
+    if not harness.ON_GPU:
+        fused = fusion.fuse(fn, backend=backend, strict=True)
+        assert h100.backends(h100.compile_for_h100(fused, *arrays(specs))) == [backend]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -107,24 +107,38 @@ def matrix_vector(op: Op) -> Replacement:
             for each in reversed(transposes):
                 roles = [roles[d] for d in np.argsort(each.params["permutation"])]
             labels = roles, product.roles[1 - side]
-            run = functools.partial(_multiply_and_sum, product, labels, is_gathered)
+            add = _sum_gathered if is_gathered else Labelled.summed_to if is_product else _sum_generated
+            run = functools.partial(_multiply_and_sum, product, labels, add)
             return run, (matrices, vectors)
     return None
 
 
+def _sum_gathered(terms: Labelled, kept: Labels) -> Labelled:
+    summed = [axis for axis, label in enumerate(terms.labels) if label not in kept]
+    if not summed or terms.labels[-1] not in kept:
+        return terms.summed_to(kept)
+    left = tuple(label for label in terms.labels if label in kept)
+    return Labelled(compat.sum_in_place(terms.array, summed), left)
+
+
+def _sum_generated(terms: Labelled, kept: Labels) -> Labelled:
+    summed = [label for label in terms.labels if label not in kept]
+    if summed and len(terms.labels) > 1:
+        longest = max(summed, key=terms.sizes.__getitem__)
+        rows = tuple(label for label in terms.labels if label != longest)
+        terms = Labelled(compat.sum_of_generated(terms.arranged([*rows, longest])), rows)
+    return terms.summed_to(kept)
+
+
 def _multiply_and_sum(
-    product: Product, labels: Sequence[Sequence[Hashable]], is_gathered: bool, *operands: jax.Array
+    product: Product,
+    labels: Sequence[Sequence[Hashable]],
+    add: Callable[[Labelled, Labels], Labelled],
+    *operands: jax.Array,
 ) -> jax.Array:
     dtype = sum_type(product.op.output.dtype)
     x, y = (Labelled.of(*each).astype(dtype) for each in zip(operands, labels, strict=True))
-    terms = x * y
-    if is_gathered and product.summed and terms.labels[-1] not in product.summed:
-        summed = [axis for axis, label in enumerate(terms.labels) if label in product.summed]
-        kept = tuple(label for label in terms.labels if label not in product.summed)
-        return product.finish(Labelled(compat.sum_in_place(terms.array, summed), kept))
-    if terms.labels and terms.labels[-1] in product.summed:
-        terms = Labelled(compat.in_long_stretches(terms.array), terms.labels)
-    return product.finish(terms.summed_to(product.kept))
+    return product.finish(add(x * y, product.kept))
 
 
 @dataclasses.dataclass(frozen=True)
