@@ -62,14 +62,14 @@ class ChainReader(Reader):
         self._reading, self._special = reading, special
         self._depth = self._reads = 0
 
-    def define(self, value: Value, at: Coordinates) -> Node:
+    def _define(self, value: Value, at: Coordinates) -> Node:
         self._reads += 1
         if self._reads > _MAX_READS:
             raise Refusal("the work between its products is too much for one kernel")
         if self._depth > _MAX_DEPTH and value.scalar is None:
             return self._reading.load(value, at)
         self._depth += 1
-        node = self._special(value, at) or simplified(super().define(value, at))
+        node = self._special(value, at) or simplified(super()._define(value, at))
         self._depth -= 1
         if value.op is not None and node is not self._reading.load(value, at, numbered=False):
             self._reading.absorbed[value.op] = None

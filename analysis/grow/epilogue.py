@@ -243,11 +243,11 @@ def first_elements(site: Site, op: Op) -> list[tuple[Index, ...]]:
     found: list[tuple[Index, ...]] = []
 
     class Probe(Reader):
-        def define(self, value: Value, at: Coordinates) -> Node:
+        def _define(self, value: Value, at: Coordinates) -> Node:
             if value in results:
                 found.append(at)
                 return constant(0, value.dtype)
-            return super().define(value, at)
+            return super()._define(value, at)
 
     plain = {op for op in site.downstream if op.name in support.RECOMPUTABLE}
     Probe(plain, lambda value: 0)(op.output, (ZERO,) * len(op.output.shape))

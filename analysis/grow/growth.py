@@ -90,8 +90,7 @@ class _Grower:
         kernel["k"] = coordinate("k", axes.extent("k"))
         sides: tuple[list[Node], list[Node]] = [], []
         placed, self.scaled = [], [False, False]
-        has_head = HEAD in self.parts
-        head = SummingReader(self.through, self.site.head, axes.extent("k")) if has_head else None
+        head = self._head_reader() if HEAD in self.parts else None
         choices = itertools.product(*(range(fold.count) for fold in folds.values()))
         for which, op in itertools.product(choices, self.site.products):
             at, guard, scales = dict(kernel), ALWAYS, []
@@ -122,6 +121,11 @@ class _Grower:
             node = _product(Accumulator(self.accumulator, number), scales, value.dtype)
             piece = Piece(guard, substitute(where, guard.narrowed()), node)
             self.seeds.setdefault(value, []).append(piece)
+
+    def _head_reader(self) -> SummingReader:
+        site, number = self.site, self.number.__getitem__
+        absorb = {*site.upstream, *site.head}
+        return SummingReader(absorb, number, site.rounded, site.head[-1], self.axes.extent("k"))
 
     def follow(self, stored: Collection[Value] = ()) -> Epilogue:
         exact, ragged = self.site.rounded.union(stored), self.axes.ragged

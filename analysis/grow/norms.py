@@ -8,7 +8,7 @@ range of f32 long before the unscaled product can. A mean could be taken out onl
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeGuard
 
 from analysis.dtypes import BF16, F32
@@ -52,16 +52,23 @@ def find_head(multiplied: Sequence[Op], upstream: Sequence[Op]) -> list[Op]:
 
 
 class SummingReader(Reader):
-    """Reads a sum over as many values as k has as a `RowSum`. `terms` then has its term."""
+    """Reads `total`, a sum over the `extent` of k, as a `RowSum`. `terms` then has its term."""
 
-    def __init__(self, reader: Reader, head: Sequence[Op], extent: int) -> None:
-        super().__init__({*reader.absorb, *head}, reader.number, reader.exact)
-        self._total, self._extent = head[-1], extent
+    def __init__(
+        self,
+        absorb: Container[Op],
+        number: Callable[[Value], int],
+        exact: Container[Value],
+        total: Op,
+        extent: int,
+    ) -> None:
+        super().__init__(absorb, number, exact)
+        self._total, self._extent = total, extent
         self.terms: list[Node] = []
 
-    def define(self, value: Value, at: Coordinates) -> Node:
+    def _define(self, value: Value, at: Coordinates) -> Node:
         if value.op is not self._total:
-            return super().define(value, at)
+            return super()._define(value, at)
         (source,), (axis, *others) = self._total.inputs, self._total.params["axes"]
         is_row = not any("k" in place.names for place in at)
         if others or not is_row or source.shape[axis] != self._extent or value.dtype != F32:

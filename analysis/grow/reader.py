@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -62,23 +62,23 @@ class Reader:
     """
 
     def __init__(
-        self, absorb: Collection[Op], number: Callable[[Value], int], exact: Container[Value] = ()
+        self, absorb: Container[Op], number: Callable[[Value], int], exact: Container[Value] = ()
     ) -> None:
-        self.absorb, self.number, self.exact = absorb, number, exact
+        self._absorb, self._number, self._exact = absorb, number, exact
         self._read: dict[tuple[Value, Coordinates], Node] = {}
 
     def __call__(self, value: Value, at: Coordinates) -> Node:
         if (value, at) not in self._read:
-            self._read[value, at] = self.define(value, at)
+            self._read[value, at] = self._define(value, at)
         return self._read[value, at]
 
-    def define(self, value: Value, at: Coordinates) -> Node:
+    def _define(self, value: Value, at: Coordinates) -> Node:
         op = value.op
         if value.scalar is not None:
             return constant(np.asarray(value.scalar).astype(value.dtype), value.dtype)
-        if op is None or op not in self.absorb:
-            return Load(value.dtype, self.number(value), flatten(at, value.shape), ALWAYS)
+        if op is None or op not in self._absorb:
+            return Load(value.dtype, self._number(value), flatten(at, value.shape), ALWAYS)
         if op.name in movement.PULL:
             return movement.PULL[op.name](op, at, self)
         node = apply(op, [self(v, operand_coordinates(v, at)) for v in op.inputs])
-        return rounded(node) if value in self.exact else node
+        return rounded(node) if value in self._exact else node

@@ -24,7 +24,7 @@ from pallas_kernels.config import Config, MosaicConfig
 from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 
-_REFINED = 6  # How many of the leaders get an exact estimate, at most.
+_REFINED = 5  # The leaders get exact estimates until so many sizes of tile have one.
 _BEYOND = {HEAD: "lhs", TAIL: "epilogue"}  # The part that each of these goes with.
 _DULL = {
     *products.NAMES,
@@ -151,7 +151,8 @@ def _refine(candidates: list[Candidate], device: Device) -> list[Candidate]:
     hopeless: list[Candidate] = []  # These use up no checks, or they could hide a good one.
     while waiting:
         best = min((c.seconds for c in checked), default=math.inf)
-        if best <= waiting[-1].seconds * 1.001 or len(checked) == _REFINED:
+        tiles = {(c.config.block_m, c.config.block_n) for c in checked if c.config}
+        if best <= waiting[-1].seconds * 1.001 or len(tiles) == _REFINED:
             break
         if exact := verified(waiting.pop(), device):
             (checked if exact.seconds < math.inf else hopeless).append(exact)

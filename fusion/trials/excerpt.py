@@ -252,7 +252,12 @@ class Excerpt:
         """A function of `inputs`, which uses `alternative`, or with None leaves all to XLA."""
 
         def trial(*arrays: jax.Array) -> list[jax.Array]:
-            known = dict(zip(self.inputs, arrays, strict=True))
+            # XLA joins an addend to its own product only if that is an argument. So what the
+            # program has computed must not look like one.
+            known = {
+                value: jax.lax.optimization_barrier(array) if value.op else array
+                for value, array in zip(self.inputs, arrays, strict=True)
+            }
 
             def read(values: Sequence[Value]) -> list[jax.Array]:
                 return [known.get(value, value.constant) for value in values]

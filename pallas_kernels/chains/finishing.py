@@ -27,24 +27,28 @@ def without_kernel(chain: Chain, inputs: Sequence[jax.Array]) -> list[jax.Array]
     return _results(chain, Dense(chain.extents, inputs))
 
 
-def _folded(op: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """A reduction of the first axis, as elementwise work: XLA ends a launch at each `reduce`."""
-    return functools.reduce(op, jnp.unstack(x))
-
-
 def _combined(total: Total, parts: dict[Total, jax.Array]) -> jax.Array:
-    """A total, from those of the blocks that shared its columns, which lie along axis 0."""
+    """A total, from those of the blocks that shared its columns, which lie along axis 0.
+
+    Each block's part is taken by itself. XLA would end a launch at a `reduce`, and another at an
+    exponential whose elements are used in several places.
+    """
+    decays = find(total.weight, Decay)
+    if total.op == "add" and not decays:  # One launch anyway, which keeps only the sum.
+        return parts[total].sum(0)
+    terms = list(jnp.unstack(parts[total]))
     if total.op != "add":
-        return _folded(jnp.maximum, parts[total])
-    terms, decays = parts[total], find(total.weight, Decay)
-    if not decays:  # One launch anyway, and XLA then keeps the sum and not all of its parts.
-        return terms.sum(0)
+        return functools.reduce(jnp.maximum, terms)
     for decay in decays:
-        (tops,) = (x for t, x in parts.items() if t.op == "max" and t.weight is decay.value)
-        behind = finite_or_zero(tops) - finite_or_zero(_folded(jnp.maximum, tops)[None])
-        # A block that saw only minus infinity has a sum of zero, which must stay zero.
-        terms *= jnp.where(tops == -jnp.inf, 0, jnp.exp(decay.slope * behind))
-    return _folded(jnp.add, terms)
+        (tops,) = (
+            jnp.unstack(x) for t, x in parts.items() if t.op == "max" and t.weight is decay.value
+        )
+        shift = finite_or_zero(functools.reduce(jnp.maximum, tops))
+        for i, top in enumerate(tops):
+            # A block that saw only minus infinity has a sum of zero, which must stay zero.
+            behind = jnp.where(top == -jnp.inf, -jnp.inf, finite_or_zero(top) - shift)
+            terms[i] *= jnp.exp(decay.slope * behind)
+    return functools.reduce(jnp.add, terms)
 
 
 def run(built: ChainProgram, launch: Launch, inputs: Sequence[jax.Array]) -> list[jax.Array]:

@@ -19,7 +19,7 @@ from analysis import dtypes
 from analysis.dtypes import BOOL, F32, U32
 from analysis.ir.chain import Chain, Decay, Inner
 from analysis.ir.nodes import Apply, Constant, Load, Node
-from analysis.ir.terms import find
+from analysis.ir.terms import Term, find
 from analysis.rules.elementwise import COMPARISONS
 from pallas_kernels.chains.dense import Dense, Values
 from pallas_kernels.chains.lowering import SHIFT_BOUND, is_score
@@ -37,6 +37,17 @@ def is_worth_reading(node: Node, chain: Chain) -> bool:
     """Whether bounds cost much less than the scores do. Those of a dropout mask would not."""
     sizes = (chain.inputs[load.array].size for load in find(node, Load) if is_score(load))
     return all(2 * size <= chain.scores for size in sizes)
+
+
+def is_product(node: Term) -> bool:
+    """Whether a value is a product, perhaps times the scales of rows or columns that it reads."""
+    match node:
+        case Apply(_, "mul", operands):
+            return any(
+                is_product(x) and not is_score(y) and not isinstance(y, Constant)
+                for x, y in (operands, operands[::-1])
+            )
+    return isinstance(node, Inner)
 
 
 class Intervals:
@@ -90,7 +101,7 @@ class Intervals:
 
     def _bounds(self, node: Node) -> Bounds:
         xp = self._xp
-        if isinstance(node, Inner):
+        if is_product(node):
             return self._between(-_LARGEST_PRODUCT, _LARGEST_PRODUCT)
         is_leaf = not is_score(node) or isinstance(node, Load)
         if is_leaf and (bool(find(node, Inner)) or (xp is np and bool(find(node, Load)))):

@@ -24,13 +24,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from analysis.dtypes import I32
-from analysis.ir.chain import Chain, Decay, Inner, Total
+from analysis.ir.chain import Chain, Decay, Total
 from analysis.ir.gemm import Array
 from analysis.ir.nodes import Load, Node, constant
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
 from pallas_kernels.chains.dense import Dense, Values
-from pallas_kernels.chains.intervals import Intervals, is_worth_reading
+from pallas_kernels.chains.intervals import Intervals, is_product, is_worth_reading
 from pallas_kernels.config import ChainConfig
 from pallas_kernels.tiling.schedule import ceil_div
 
@@ -44,7 +44,7 @@ _WORTH_SORTING = 1024
 
 def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
     """No bound looks inside a product."""
-    blank = {inner: constant(1, inner.dtype) for inner in find(roots, Inner)}
+    blank = {x: constant(1, x.dtype) for x in find(roots, Node) if is_product(x)}
     return find(rewrite(tuple(roots), blank.get), Load)
 
 

@@ -88,7 +88,9 @@ def test_interleaved_16_bit_halves_are_one_tile(case, block_m, block_n):
 
 def test_unaligned_interleaved_halves_are_read_directly_once_prepared():
     config = PREPARED | {"block_n": 32, "block_k": 64}
-    outcome = harness.check(interleaved, "bf16[136,72] bf16[72,90]", backend="mosaic", config=config)
+    outcome = harness.check(
+        interleaved, "bf16[136,72] bf16[72,90]", backend="mosaic", config=config
+    )
     assert routes(outcome.kernel) == {(Route.DIRECT, Route.DIRECT)}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from analysis.ir.guard import ALWAYS
@@ -21,6 +21,9 @@ from pallas_kernels.tiling.program import Store
 from pallas_kernels.tiling.tiler import lanes_of
 
 _EARLY_REGISTERS = 32
+# What a consumer asks L2 for ahead of its use. With much more from every SM, those lines and the
+# operands evict each other.
+_PREFETCHED_BYTES = 32 << 10
 
 # Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
 type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
@@ -44,24 +47,43 @@ class Writeback:
             (block, first, {"i": row, "j": lane, "along": ("j", columns)})
             for (block, row), (first, lane) in itertools.product(enumerate(rows), panels)
         ]
+        self._prefetched = [
+            load
+            for load in global_loads([store.value for store in plan.outputs.stores])
+            if len(lanes_of(load)) == 2 and runs(load.address, columns)
+            if "accumulator" not in load.names and load not in plan.brought
+        ]
+        panel_bytes = 64 * self._width * sum(load.dtype.itemsize for load in self._prefetched)
+        self._lead = max(_PREFETCHED_BYTES // max(panel_bytes, 1), 1)  # In panels.
+
+    def _prefetch(self, scope: Scope, loads: Iterable[Load], number: int) -> None:
+        """Asks L2 for the lines of a panel, with a thread for each row."""
+        if number >= len(self._panels):
+            return
+        m, (block, first, _) = scope.machine, self._panels[number]
+        for load in loads:
+            size, is_asked = load.dtype.itemsize, m.thread.op("setp.lt.u32", 64)
+            starts = m.constant(0) + static(range(first, first + self._width, LINE // size))
+            lines = scope.bind(i=self._top + m.thread % 64 + 64 * block, j=starts, along=("", 0))
+            mask = lines.mask(load.guard)
+            at = lines(load.address)
+            m.prefetch(Memory(load.array, size), at, is_asked & mask if mask else is_asked)
 
     def load_early(self, scope: Scope) -> None:
         """Starts loads now, so that the main loop hides their latency.
 
-        Rows and columns go to registers while there is room, and tiles that the ring does not
-        bring go to L2.
+        Rows and columns go to registers while there is room, and the first panels of tiles that
+        the ring does not bring go to L2.
         """
-        m, plan = scope.machine, self._plan
+        plan = self._plan
+        for number in range(min(self._lead, len(self._panels))):
+            self._prefetch(scope, self._prefetched, number)
         rows, columns = plan.config.rows, plan.config.block_n
         budget = _EARLY_REGISTERS * self._has_room
         for load in global_loads([store.value for store in plan.outputs.stores]):
             lanes, size = lanes_of(load), load.dtype.itemsize
             if "accumulator" in load.names or load in plan.brought:
                 continue
-            if len(lanes) == 2 and runs(load.address, columns):
-                starts = m.constant(0) + static(range(0, columns, LINE // size))
-                lines = scope.bind(i=self._top + m.thread % rows, j=starts, along=("", 0))
-                m.prefetch(Memory(load.array, size), lines(load.address), lines.mask(load.guard))
             cost = columns * size // 16 if "j" in lanes else rows // 32
             if len(lanes) < 2 and cost <= budget:
                 budget -= cost
@@ -129,6 +151,7 @@ class Writeback:
             }
 
         for number, (block, first, names) in enumerate(panels):
+            self._prefetch(scope, filter(loads.__contains__, self._prefetched), number + self._lead)
             panel, current = scope.bind(**names), lines(number)
             if (
                 len(own) * self._width <= 2 * PANEL and self._has_room
