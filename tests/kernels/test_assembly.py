@@ -1,4 +1,4 @@
-"""ptxas must not use an accumulator before its wgmma has finished. See `compat.ending_block`."""
+"""ptxas must leave a wgmma's registers alone. See `ending_block` and `keeping_alive`."""
 
 import dataclasses
 import importlib.util
@@ -50,15 +50,25 @@ def disassemble(ptx):
     return listings or pytest.skip("no assembler and disassembler here read this PTX")
 
 
-def assert_no_hazards(fn, specs, config, folder, monkeypatch):
+def listings(fn, specs, config, folder, monkeypatch):
+    """The code of each kernel. With no `config`, the planner chooses."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(folder))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    with chooser.choose_with(lambda found: dataclasses.replace(found[0], config=config)):
+    jax.clear_caches()  # A kernel that was lowered before is not dumped again.
+
+    def pick(found):
+        return dataclasses.replace(found[0], config=config or found[0].config)
+
+    with chooser.choose_with(pick):
         compile_for_h100(fusion.fuse(fn, backend="mosaic"), *specs)
-    (ptx,) = folder.glob("*.ptx")
-    for listing in disassemble(ptx):
-        assert "GMMA" in listing
-        assert sass.hazards(listing) == []
+    found = [listing for ptx in folder.glob("*.ptx") for listing in disassemble(ptx)]
+    assert found and all("GMMA" in listing for listing in found)
+    return found
+
+
+def assert_no_hazards(*args):
+    for listing in listings(*args):
+        assert sass.hazards(listing) == sass.overwritten_operands(listing) == []
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -75,6 +85,36 @@ def test_two_passes_of_an_f32_operand_keep_their_registers(tmp_path, monkeypatch
     )
     config = MosaicConfig(128, 256, 32, 8, unit_k=32)
     assert_no_hazards(lambda x, w: jax.lax.exp(x) @ w, specs, config, tmp_path, monkeypatch)
+
+
+def transition(x, gain, up, down):
+    return x + jax.nn.relu((jax.nn.standardize(x) * gain) @ up) @ down
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(jax.numpy.tanh(q) @ k.T) @ v
+
+
+TRANSITION = "bf16[33792,128] bf16[128] bf16[128,512] bf16[512,128]"
+HELD = {
+    "transition": (transition, TRANSITION),
+    "attention": (attention, "bf16[33792,128] bf16[1024,128] bf16[1024,128]"),
+    "f32 attention": (attention, "f32[33792,64] f32[1024,64] f32[1024,64]"),
+    "gradient": (jax.grad(lambda *qkv: attention(*qkv).sum(), (0, 1)), "bf16[16896,64] " * 3),
+    "repeated along k": (lambda x, w: jax.numpy.tile(x * x, 8) @ w, "bf16[256,64] bf16[512,128]"),
+}
+
+
+@pytest.mark.parametrize(("fn", "specs"), HELD.values(), ids=HELD)
+def test_an_operand_that_a_loop_holds_keeps_its_registers(fn, specs, tmp_path, monkeypatch):
+    assert_no_hazards(fn, harness.arrays(specs), None, tmp_path, monkeypatch)
+
+
+def test_ptxas_overwrites_such_an_operand_without_the_workaround(tmp_path, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.mosaic.machine.compat.keeping_alive", lambda count: "")
+    found = listings(transition, harness.arrays(TRANSITION), None, tmp_path, monkeypatch)
+    jax.clear_caches()
+    assert any(map(sass.overwritten_operands, found))
 
 
 def test_the_check_sees_an_early_read():

@@ -40,3 +40,53 @@ def hazards(text):
                 break
             place += 1
     return [lines[place] for place in sorted(found)]
+
+
+_WRITES_NOTHING = re.compile(r"ST[GSL]|RED|BRA|BAR|WARPSYNC|SYNCS|UTMA|CCTL|\wGMMA|CALL|RET")
+
+
+def _written(instruction):
+    """The registers that an instruction other than a wgmma writes."""
+    match = re.match(r"(\S+) (?:!?U?P[T\d], )?R(\d+)\b", instruction)
+    if not match or _WRITES_NOTHING.match(instruction):
+        return range(0)
+    name, first = match[1], int(match[2])
+    wide = name == "CS2R" or re.search(r"\.(64|WIDE)\b|^LDSM.*\.2$", name)
+    return range(
+        first, first + (4 if re.search(r"\.128\b|^LDSM.*\.4$", name) else 2 if wide else 1)
+    )
+
+
+def overwritten_operands(text):
+    """The wgmmas whose left operand may come from either of two instructions.
+
+    No kernel carries an operand around a loop or out of a branch, so one of the two is a mistake.
+    """
+    lines = [re.sub(r"/\*.*?\*/", "", line).strip() for line in text.splitlines()]
+    plain = [re.sub(r"^@!?U?P\d ", "", line) for line in lines]
+    labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
+    before = {place: [] for place in range(len(lines) + 1)}
+    for place, line in enumerate(plain):
+        if branch := re.search(r"BRA.*`\((\S+)\)", line):
+            before[labels[branch[1]]].append(place)
+        if not (line == lines[place] and re.match(r"BRA `|EXIT|RET", line)):
+            before[place + 1].append(place)
+    written = list(map(_written, plain))
+
+    def writers(register, place):
+        found, seen, pending = set(), set(), list(before[place])
+        while pending:
+            if (place := pending.pop()) not in seen:
+                seen.add(place)
+                if register in written[place]:
+                    found.add(place)
+                else:
+                    pending += before[place]
+        return found
+
+    products = ((place, _PRODUCT.match(line)) for place, line in enumerate(plain))
+    return [
+        lines[place]
+        for place, match in products
+        if match and match[3] and any(len(writers(int(match[3]) + i, place)) > 1 for i in range(4))
+    ]

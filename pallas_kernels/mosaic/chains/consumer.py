@@ -209,11 +209,13 @@ class Consumer:
         if ends_turn:
             following = (m.warpgroup + 1) % self._plan.consumers
             m.arrive(self._rings.barrier(following + self._plan.turns))
-        if product.accumulate:
-            total, *fresh = m.begin_products([state.registers[target], *filter(None, [left])])
-        else:
-            total = m.constant(0).spread((self._lanes[target.lanes[1]] // 8, 2, 2))
-            fresh = m.begin_products([] if left is None else [left])
+        lefts = [] if left is None else [left]
+        totals = [state.registers[target]] if product.accumulate else []
+        # Weights are new in every step. Anything else may be held from before the loop.
+        is_new = any("j" in x.lanes for x in find(product.lhs, Variable))
+        ready = m.begin_products([*totals, *lefts]) if is_new else m.begin_products(totals, lefts)
+        zero = m.constant(0).spread((self._lanes[target.lanes[1]] // 8, 2, 2))
+        total, *fresh = ready if product.accumulate else [zero, *ready]
         for step, k in enumerate(range(0, self._lanes[product.depth], 32 // dtype.itemsize)):
             a = (
                 fresh[0].take(0, 2 * step, 2)

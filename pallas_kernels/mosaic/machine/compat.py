@@ -32,6 +32,20 @@ def ending_block(wait: str) -> str:
     )
 
 
+def keeping_alive(count: int) -> str:
+    """A use of `count` registers, in fours, that never runs.
+
+    ptxas 12.9 and 13.0 can overlook that a loop's next step reads a wgmma's left operand again, and
+    reuse its registers: every step but the first is then wrong. They do see a store.
+    """
+    fours = (", ".join(f"${i}" for i in range(first, first + 4)) for first in range(0, count, 4))
+    stores = " ".join(f"st.volatile.shared.v4.b32 [size], {{{four}}};" for four in fours)
+    return (
+        "{ .reg .pred always; .reg .b32 size; mov.u32 size, %dynamic_smem_size; "
+        f"setp.ne.u32 always, size, 0; @always bra.uni past; {stores} past: }}"
+    )
+
+
 def read_only_ref() -> Any:
     """JAX 0.12 refuses a kernel that may write an input, and 0.11 has no way to say it does not."""
     has_flag = any(field.name == "write" for field in dataclasses.fields(plgpu.RefType))

@@ -340,8 +340,10 @@ class Gpu(Machine):
         values = self._flat(regs)
         return self._like(regs, _ptx("", *values, results=len(values), tied=len(values)))
 
-    def begin_products(self, registers: Sequence[Reg]) -> list[Reg]:
-        ready = [self._pinned([reg])[0] for reg in registers]
+    def begin_products(self, registers: Sequence[Reg], lasting: Sequence[Reg] = ()) -> list[Reg]:
+        ready = [self._pinned([reg])[0] for reg in (*registers, *lasting)]
+        if kept := self._flat(ready[len(registers) :]):
+            _ptx(compat.keeping_alive(len(kept)), *kept)
         _ptx("wgmma.fence.sync.aligned;")
         return ready
 

@@ -274,8 +274,11 @@ class Machine(abc.ABC):
         """Gives up or claims registers, so that each thread of this warpgroup has `count`."""
 
     @abc.abstractmethod
-    def begin_products(self, registers: Sequence[Reg]) -> list[Reg]:
-        """Makes `registers` ready for the calls of `multiply` that follow."""
+    def begin_products(self, registers: Sequence[Reg], lasting: Sequence[Reg] = ()) -> list[Reg]:
+        """Makes `registers`, and then `lasting`, ready for the calls of `multiply` that follow.
+
+        `lasting` are left operands that may be the same in every step of a loop.
+        """
 
     @abc.abstractmethod
     def multiply(

@@ -278,8 +278,8 @@ class Simulator(Machine):
     def keep_registers(self, count: int) -> None:
         """A simulated thread has as many registers as it likes."""
 
-    def begin_products(self, registers: Sequence[Reg]) -> list[Reg]:
-        return list(registers)
+    def begin_products(self, registers: Sequence[Reg], lasting: Sequence[Reg] = ()) -> list[Reg]:
+        return [*registers, *lasting]
 
     def _matrix(self, matrix: Matrix, rows: int, dtype: DType) -> np.ndarray:
         start = self._uniform(matrix.address)

@@ -9,7 +9,7 @@ from analysis.dtypes import F32
 from analysis.ir.nodes import Node
 from analysis.ir.terms import find
 from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, join
-from pallas_kernels.mosaic.plan.routes import MatrixLoad, Operand, Route, Stretch
+from pallas_kernels.mosaic.plan.routes import MatrixLoad, Operand, Route, Stretch, reads_tiles
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
 from pallas_kernels.mosaic.roles.pipeline import Ring, k_loop
@@ -106,7 +106,10 @@ class MainLoop:
                 a: self._words(scope.bind(**unit), node) for a, node in self._lefts[first].items()
             }
             if self._in_registers or index == 0:
-                lefts = dict(zip(lefts, m.begin_products(list(lefts.values())), strict=True))
+                words = list(lefts.values())
+                is_new = all(reads_tiles(node) for node in self._lefts[first].values())
+                ready = m.begin_products(words) if is_new else m.begin_products([], words)
+                lefts = dict(zip(lefts, ready, strict=True))
             sums[block] = self._multiply(scope, sums[block], lefts, block, first)
             if self._in_registers or unit is self._units[-1]:
                 m.commit_products()
