@@ -16,9 +16,9 @@ from analysis.reasons import Reason, Refusal
 # Sizes are in elements, which a softmax holds in f32 whatever the product's type is.
 HUGE = 10**9 // 4  # A smaller result is stored whole.
 PIECE = 640 * 2**20 // 4
-# Each piece reads and writes the sums over rows. With fewer rows than this, that takes longer than
-# the product that adds to them.
-FEWEST_ROWS = 1024
+# Each piece reads and writes the sums over rows. With fewer rows than this, the product that adds
+# to them waits for memory.
+FEWEST_ROWS = 1536
 _TILE_ROWS = 256
 _LEAST_SAVING = 4  # How many times larger the result is than its operands, and than a piece.
 

@@ -108,12 +108,10 @@ class Loop:
             so_far = self._with_piece(whole, so_far, steps * self.length, rest)
 
         def step(state: _State, _: None) -> tuple[_State, None]:
-            number, so_far = lax.optimization_barrier(state)  # Or XLA might overlap two pieces.
+            number, so_far = state
             start = number * self.length
             return (number + 1, self._with_piece(whole, so_far, start, self.length)), None
 
-        # A kernel writes a new sum beside the old one. With two pieces in a step, the second
-        # writes where the first read, and XLA need not copy the sum back.
         first = jnp.zeros((), jnp.int32), so_far
-        (_, so_far), _ = lax.scan(step, first, length=steps, unroll=2)
+        (_, so_far), _ = lax.scan(step, first, length=steps)
         return [x.astype(value.dtype) for x, value in zip(so_far, results, strict=True)]

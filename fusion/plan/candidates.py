@@ -39,12 +39,14 @@ class Candidate:
     Attributes:
         seconds: the expected time, with that of XLA's kernels for the parts not absorbed.
         key: names the product and all that could be absorbed, the same for each of its candidates.
+        in_place: the fusion as it writes over donated inputs, which changes how it reads them.
     """
 
     growth: Growth
     config: Config | None
     seconds: float
     key: str
+    in_place: GemmFusion | None = None
 
     @property
     def label(self) -> str:
@@ -105,9 +107,8 @@ def automatic(
         limit, slack: parts are passed over if they cannot take less than `limit`, or than `slack`
             times the best so far.
     """
-    whole = grow(PARTS)
-    passes = costs.passes
-    candidates = []
+    key, passes = grow(PARTS).fusion.digest, costs.passes
+    candidates: list[Candidate] = []
     for count in range(len(passes) + 1):
         for left in itertools.combinations(passes, count):
             absorbed = grow.whole.parts - set(left)
@@ -118,12 +119,8 @@ def automatic(
             if around + baseline.left_seconds(passes, absorbed) + floor(growth, device) > limit:
                 continue
             for backend in usable:
-                for config, seconds in backends.estimates(backend, growth.fusion, device):
-                    if seconds < math.inf:
-                        total = seconds + around
-                        total += baseline.left_seconds(passes, absorbed, config.split_k)
-                        candidates.append(Candidate(growth, config, total, whole.fusion.digest))
-                        limit = min(limit, slack * total)
+                candidates += (found := _on(backend, growth, key, device, costs))
+                limit = min([limit, *(slack * candidate.seconds for candidate in found)])
     return _refine(candidates, device)
 
 
@@ -135,13 +132,18 @@ def labelled(
     parts = frozenset(absorbed.split("+")) - {"nothing"}
     if backend not in usable or not parts <= grow.whole.parts:
         return None
-    growth, key = grow(parts), grow(PARTS).fusion.digest
-    for config, seconds in backends.estimates(backend, growth.fusion, device):
-        if seconds < math.inf and Candidate(growth, config, seconds, key).label == label:
-            total = seconds + costs.beside(growth)
-            total += baseline.left_seconds(costs.passes, parts, config.split_k)
-            return verified(Candidate(growth, config, total, key), device)
-    return None
+    found = _on(backend, grow(parts), grow(PARTS).fusion.digest, device, costs)
+    return next((verified(each, device) for each in found if each.label == label), None)
+
+
+def _on(backend: str, growth: Growth, key: str, device: Device, costs: Costs) -> list[Candidate]:
+    """One back end's kernels for `growth`, each with the time of all that it leaves to XLA."""
+    gemm, around, found = costs.in_place(growth), costs.beside(growth), []
+    for config, seconds in backends.estimates(backend, gemm, device):
+        if seconds < math.inf:
+            left = baseline.left_seconds(costs.passes, growth.parts, config.split_k)
+            found.append(Candidate(growth, config, seconds + around + left, key, gemm))
+    return found
 
 
 def _refine(candidates: list[Candidate], device: Device) -> list[Candidate]:
@@ -163,7 +165,8 @@ def verified(candidate: Candidate, device: Device) -> Candidate | None:
     """The candidate with an exact estimate, or None if its kernel cannot exist."""
     assert candidate.config is not None
     with contextlib.suppress(Refusal):
-        extra = backends.correction(candidate.growth.fusion, candidate.config, device)
+        gemm = candidate.in_place or candidate.growth.fusion
+        extra = backends.correction(gemm, candidate.config, device)
         return dataclasses.replace(candidate, seconds=candidate.seconds + extra)
     return None
 

@@ -12,6 +12,7 @@ from analysis.grow import reuse
 from analysis.grow.driver import Grow
 from analysis.grow.growth import HEAD, PARTS, TAIL, Growth
 from analysis.grow.site import is_fusible_by_xla
+from analysis.ir.gemm import GemmFusion
 from analysis.program.graph import Op, Value
 from analysis.rules import products
 from fusion.plan import baseline
@@ -88,10 +89,16 @@ class Costs:
         results = self._values(growth.outputs)
         return (v.nbytes for v in results if any(user.name == "transpose" for user in v.users))
 
+    def in_place(self, growth: Growth) -> GemmFusion:
+        """The fusion as it would run here, with its results written over donated inputs."""
+        inputs, outputs = map(self._values, (growth.inputs, growth.outputs))
+        return reuse.in_place(
+            growth.fusion, reuse.reuses(growth.fusion, inputs, outputs, self._takers)
+        )
+
     def _overwritten(self, growth: Growth) -> Iterable[int]:
         """The donated arrays that a kernel still reads while it writes what takes their buffers."""
-        fusion, inputs, outputs = growth.fusion, *map(self._values, (growth.inputs, growth.outputs))
-        pairs = reuse.reuses(fusion, inputs, outputs, self._takers)
-        bases = {update.base for update in reuse.in_place(fusion, pairs).updates}
+        inputs, outputs = map(self._values, (growth.inputs, growth.outputs))
+        bases = {update.base for update in self.in_place(growth).updates}
         read = (value for number, value in enumerate(inputs) if number not in bases)
         return (value.nbytes for value in read if self._takers.get(value) in outputs)

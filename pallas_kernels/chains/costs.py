@@ -104,7 +104,7 @@ def _triton(chain: Chain, device: Device) -> Iterator[ChainConfig]:
         is_least = block_m == block_n == 16
         if (fits and stages >= 2 and not is_hollow) or is_least:
             config = ChainConfig("triton", block_m, block_n, 1)
-            split = _splits(chain, config, 4 * device.cores if block_m < 64 else device.cores)
+            split = _splits(chain, config, 2 * device.cores if block_m < 64 else device.cores)
             yield ChainConfig("triton", block_m, block_n, max(stages, 1), split, warps)
 
 

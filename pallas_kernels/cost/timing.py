@@ -36,6 +36,11 @@ def overlapped(*times: float) -> float:
     return math.hypot(*[time**3 for time in times]) ** (1 / 3)
 
 
+def cycle(device: Device) -> float:
+    """The seconds of a cycle."""
+    return _FLOPS_A_CYCLE * device.cores / device.flops
+
+
 def xla_pass(size: float, device: Device) -> float:
     """An XLA kernel that moves `size` bytes."""
     return LAUNCH + size / (_XLA_BANDWIDTH_SHARE * device.bandwidth)
@@ -194,7 +199,7 @@ def finish(
     bandwidth_share: float,
 ) -> float:
     """The seconds of a kernel whose busiest core takes `cycles`, and of XLA's kernels around it."""
-    compute = cycles * _FLOPS_A_CYCLE * device.cores / device.flops
+    compute = cycles * cycle(device)
     moved = least_bytes(fusion) + rewritten_bytes(fusion) + interleaved_bytes(fusion)
     moved += _partial_bytes(fusion, config)
     memory = moved / (bandwidth_share * device.bandwidth)

@@ -18,7 +18,7 @@ from pallas_kernels.device import Device
 from pallas_kernels.mosaic.plan.prepare import Prepared
 from pallas_kernels.mosaic.plan.repack import unaligned_inputs
 from pallas_kernels.mosaic.plan.routes import accumulators, stages
-from pallas_kernels.mosaic.plan.traffic import LINE
+from pallas_kernels.mosaic.plan.traffic import LINE, PREFETCHED
 from pallas_kernels.tiling.tiler import oriented
 
 _THROTTLED_SECONDS = 4e-4  # Products that last longer run at the pace that power allows.
@@ -161,6 +161,16 @@ def _epilogue(fusion: GemmFusion, config: MosaicConfig, work: Work, moved: float
     )
 
 
+def _stalled(fusion: GemmFusion, config: MosaicConfig, work: Work, device: Device) -> float:
+    """The cycles for what an epilogue reads beyond its prefetch, if no products run meanwhile."""
+    if config.pingpong or not work.loads:
+        return 0
+    read = timing.result_bytes(fusion) - timing.written_bytes(fusion)
+    late = read / timing.tiles(fusion, config) - config.block_m * config.block_n * work.brought
+    seconds = max(late - config.sharing * PREFETCHED, 0) * device.cores / device.bandwidth
+    return seconds / timing.cycle(device) / RATES.clock_ratio
+
+
 def _bandwidth_share(fusion: GemmFusion, config: MosaicConfig, work: Work) -> float:
     """The share of memory's bandwidth that a kernel gets. Strips narrower than a line lose some."""
     sides = (work.lhs, fusion.m, config.block_m), (work.rhs, fusion.n, config.block_n)
@@ -179,7 +189,7 @@ def _busiest_sm(fusion: GemmFusion, config: MosaicConfig, work: Work, device: De
     moved = timing.result_bytes(fusion) / timing.tiles(fusion, config)
     stored = moved * min(work.scattered, 1) * RATES.scattered_bytes * config.pingpong
     loop, unhidden = (x * steps for x in _step(fusion, config, work, device, stored / steps))
-    epilogue = _epilogue(fusion, config, work, moved)
+    epilogue = _epilogue(fusion, config, work, moved) + _stalled(fusion, config, work, device)
     waves = timing.tiles(fusion, config, config.cluster) / device.cores
     # The number of ragged tiles is not known, so the last wave is half empty on average.
     turns = waves + 0.5 if fusion.partition and waves > 1 else math.ceil(waves)

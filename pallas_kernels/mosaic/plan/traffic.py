@@ -24,6 +24,9 @@ from pallas_kernels.tiling.tiler import lanes_of
 LINE = 128  # Bytes.
 STAGING = Layout(0, 16, LINE)  # Where a warp keeps one line of each of its rows.
 PANEL = 64  # Columns: a line of 16-bit elements.
+# The bytes that a consumer asks L2 for ahead of its use. With much more from every SM, those lines
+# and the operands evict each other.
+PREFETCHED = 32 << 10
 
 # Where a stage holds panels, each known by its load and its first column.
 type Step = dict[tuple[Load, int], Layout]

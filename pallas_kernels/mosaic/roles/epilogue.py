@@ -12,7 +12,7 @@ from analysis.ir.nodes import Load, Node
 from pallas_kernels.mosaic.machine.instructions import Memory, Reg, join, static
 from pallas_kernels.mosaic.plan.routes import accumulators, global_loads
 from pallas_kernels.mosaic.plan.tiles import Layout
-from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, runs
+from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, PREFETCHED, runs
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring
@@ -21,9 +21,6 @@ from pallas_kernels.tiling.program import Store
 from pallas_kernels.tiling.tiler import lanes_of
 
 _EARLY_REGISTERS = 32
-# What a consumer asks L2 for ahead of its use. With much more from every SM, those lines and the
-# operands evict each other.
-_PREFETCHED_BYTES = 32 << 10
 
 # Where the ring holds the panel of a load that starts at a column: its layout, and its stage.
 type _Arrived = dict[tuple[Load, int], tuple[Layout, Reg]]
@@ -54,7 +51,7 @@ class Writeback:
             if "accumulator" not in load.names and load not in plan.brought
         ]
         panel_bytes = 64 * self._width * sum(load.dtype.itemsize for load in self._prefetched)
-        self._lead = max(_PREFETCHED_BYTES // max(panel_bytes, 1), 1)  # In panels.
+        self._lead = max(PREFETCHED // max(panel_bytes, 1), 1)  # In panels.
 
     def _prefetch(self, scope: Scope, loads: Iterable[Load], number: int) -> None:
         """Asks L2 for the lines of a panel, with a thread for each row."""
