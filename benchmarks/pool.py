@@ -47,7 +47,7 @@ def _work(
     memory.use_pool()
     ready = []
     while time.time() < deadline and (task := tasks.get()) is not None:
-        faulthandler.dump_traceback_later(min(_PATIENCE, deadline - time.time() + 40), exit=True)
+        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
         try:
             ready.append((task, team.prepare(task)))
             results.put({"compiled": task})

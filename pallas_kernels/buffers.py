@@ -22,6 +22,15 @@ def unviewed(array: jax.Array) -> jax.Array:
     return lax.optimization_barrier(array)
 
 
+def with_unviewed_scalars(arguments: Sequence[jax.Array]) -> list[jax.Array]:
+    """A launch's arguments, with the guard on each that has one element.
+
+    That guard can stand no earlier. XLA evaluates a slice's offset if it comes from a loop's
+    counter, and fails at a barrier, so the work beside a kernel must index by the counter itself.
+    """
+    return [unviewed(x) if x.size == 1 else x for x in arguments]
+
+
 def aligned_outputs(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Lets XLA place a result inside a larger array only where every row would be aligned."""
 

@@ -9,6 +9,7 @@ from analysis.chains.plane import Plane, Sink, is_inner
 from analysis.dtypes import BF16, F16, F32, FP8, DType
 from analysis.grow.observed import Observed
 from analysis.grow.reader import Reader, rounded
+from analysis.idioms.matching import cone
 from analysis.ir.chain import Inner, along, short_axis
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import flatten, unflatten
@@ -153,7 +154,17 @@ class Reading:
         return not is_cast and self._observed.must_round(op) and self._is_foreign(op)
 
     def _is_repeated(self, op: Op) -> bool:
+        if op.name in elementwise.COMPARISONS and self._ends_work_of_xla(op):
+            return False
         return op.output.size >= self.plane.size or op.name in _CHEAP or op in self._row_values
+
+    def _ends_work_of_xla(self, op: Op) -> bool:
+        """Whether XLA computes what `op` starts from for every score, as it does random bits.
+
+        A comparison then runs there too, as its result is the least to store and to read.
+        """
+        _, leaves = cone(op.output)
+        return any(x.op and x.size >= self.plane.size for x in leaves) and self._is_foreign(op)
 
     def beside_result(self, made: Container[Value]) -> ChainReader:
         """A reader for an epilogue's other operands. Kernels make the values in `made`."""

@@ -2,7 +2,7 @@
 
 That sum is known only when the k loop ends, so the norm's factor then multiplies the finished
 product. This moves a cast that only feeds a product. It holds for squares alone, which leave the
-range of f32 long before the unscaled product can. A mean could be taken out only by cancellation.
+range of f32 long before the unscaled product does. A mean could be taken out only by cancellation.
 """
 
 from __future__ import annotations
@@ -112,7 +112,8 @@ def _split(node: Node) -> tuple[Node, Node | None]:
     match node:
         case Apply(dtype, "convert", (x,)):
             rest, factor = _split(x)
-            return convert(rest, dtype), factor
+            stored = unwidened(rest)  # With no gain, what is left is the array itself.
+            return stored if stored.dtype == dtype else convert(rest, dtype), factor
         case Apply(_, "div", (x, y)) if is_factor(y) and not find(x, RowSum):
             return x, constant(1, F32).apply("div", convert(y, F32))
         case Apply(_, "mul", operands):

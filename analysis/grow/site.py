@@ -52,7 +52,9 @@ class Site:
         self.products, self.downstream, self.blocked = after.products, after.ops, after.blocked
         self.waiting, self.end = after.waiting, after.end
         self.upstream = find_upstream(self.products, self.downstream, observed, self.blocked)
-        self.head = find_head(self.products, self.upstream)
+        # A norm's factor takes a rounding with it, which another copy of the product would show.
+        is_observed = any(op.output in observed for op in self.products)
+        self.head = [] if is_observed else find_head(self.products, self.upstream)
         self.ops = [*_in_order(self.upstream, self.head), *self.products, *self.downstream]
         self.values = list(
             dict.fromkeys(v for op in self.ops for v in itertools.chain(op.inputs, op.outputs))

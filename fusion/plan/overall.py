@@ -14,11 +14,13 @@ from collections.abc import Sequence
 import jax
 from jax.extend import core
 
+from analysis.chains.driver import Chained
 from analysis.grow.driver import Fused
 from analysis.program.graph import Graph, evaluate
 from analysis.reasons import Refusal
 from analysis.rules import products
 from fusion import targets
+from fusion.plan.chains import ChainChoice
 from fusion.plan.chooser import PICKED, Choice
 from fusion.plan.referee import SMALLEST_SECONDS, Referee
 from fusion.trials.excerpt import Alternative
@@ -27,8 +29,10 @@ from pallas_kernels.device import Device
 
 # A larger function would take twice as long to compile, and one choice weighs less in it.
 _MOST_PRODUCTS = 8
+_MOST_BRIEF_PRODUCTS = 64  # Where the host sets the pace, every kernel adds to its time.
 _CLEAR_WIN = 0.6  # Kernels that take under this share of XLA's time need no second look.
 _HOST_BOUND = 1e-4  # Seconds. A program that is shorter on the GPU may wait for the host.
+_HOST_LAUNCH = 1.3e-5  # What each kernel of ours adds to that.
 _LABEL = "the plan"
 _FORCE = 'pass backend="mosaic" or "triton"'
 
@@ -63,24 +67,34 @@ def is_brief(program: core.Jaxpr, device: Device) -> bool:
 
 
 def objection(
-    referee: Referee, plain: Graph, planned: Graph, fused: Sequence[Fused[Choice]], brief: bool
+    referee: Referee,
+    plain: Graph,
+    planned: Graph,
+    fused: Sequence[Fused[Choice]],
+    chains: Sequence[Chained[ChainChoice]],
+    brief: bool,
 ) -> Refusal | None:
     """Why `plain` should run in the place of `planned`, if it was measured to be as fast.
 
     `brief` says whether the whole program that they are part of `is_brief`.
     """
-    choices = [one.decision.choice for one in fused]
-    if any(choice.unmeasured == PICKED for choice in choices):
+    kernels: list[tuple[str, Choice | ChainChoice]] = [
+        *((one.decision.growth.fusion.digest, one.decision.choice) for one in fused),
+        *((one.link.chain.digest, one.choice) for one in chains if one.choice.config),
+    ]
+    choices = [choice for _, choice in kernels]
+    if not choices or any(choice.unmeasured == PICKED for choice in choices):
         return None
     written = [op for op in plain.ops if op.name in products.NAMES]
     count, moved = len(written), sum(v.nbytes for op in written for v in (*op.inputs, op.output))
     ours, theirs = sum(c.seconds for c in choices), sum(c.xla_seconds for c in choices)
     theirs = max(theirs, moved / choices[0].device.bandwidth)  # The plan may do less than written.
-    with_host = brief and theirs < _HOST_BOUND
+    with_host = brief and theirs < _HOST_BOUND + len(choices) * _HOST_LAUNCH
     if with_host and theirs < SMALLEST_SECONDS and referee.on_gpu:
         return Refusal("the program is so short that a kernel's launch would slow it", _FORCE)
-    is_doubtful = count > 1 and ours > _CLEAR_WIN * theirs
-    if count > _MOST_PRODUCTS or not (is_doubtful or (with_host and referee.on_gpu)):
+    is_doubtful = count > 1 and ours > _CLEAR_WIN * theirs and not chains  # Those save memory too.
+    may_wait = with_host and referee.on_gpu and count <= _MOST_BRIEF_PRODUCTS
+    if not (may_wait or (is_doubtful and count <= _MOST_PRODUCTS)):
         return None
     if targets.has_mesh(value.aval for op in plain.ops for value in op.outputs):
         return None
@@ -91,15 +105,13 @@ def objection(
         known = dict(zip((planned.inputs[i] for i in read), arrays, strict=True))
         return evaluate(planned.ops, known, [planned.outputs[i] for i in made])
 
-    kernels = [
-        (one.decision.growth.fusion.digest, str(one.decision.choice.config)) for one in fused
-    ]
+    configs = [(digest, str(choice.config)) for digest, choice in kernels]
     ends = [plain.inputs[i] for i in read], [plain.outputs[i] for i in made]
     verdict = referee.judge(
         plain,
         plain.ops,
         [Alternative(_LABEL, *ends, call)],
-        key=hashlib.sha256(repr(kernels).encode()).hexdigest()[:24],
+        key=hashlib.sha256(repr(configs).encode()).hexdigest()[:24],
         what=f"a function of {count} products",
         seconds=ours,
         xla_seconds=theirs,

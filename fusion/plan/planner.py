@@ -15,6 +15,7 @@ from jax.extend import core
 from analysis import idioms
 from analysis.chains.driver import Chained, fuse_chains
 from analysis.grow.driver import Fused, fuse_products, leave_products
+from analysis.grow.observed import observe
 from analysis.idioms.shortcuts import driver as shortcuts
 from analysis.pieces.driver import run_in_pieces
 from analysis.program.graph import REGION, Graph, Op, transparent_body
@@ -143,6 +144,7 @@ def make_plan(
 
     def draft(chain_chooser: ChainChooser, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
         graph, taken = shortened()
+        observe(graph)  # Scores that are spelt twice must be one value before a chain takes either.
         idioms.restate(graph, idioms.BEFORE_CHAINS)
         choose_chains = functools.partial(chain_chooser.choose, graph)
         chains, unchained = fuse_chains(
@@ -178,12 +180,15 @@ def make_plan(
             decided = dict(known)
             plan = draft(chain_chooser, chooser, decided)
             objection = None
-            saves_memory = plan.chains or plan.has_pieces
-            is_settled = options.strict or saves_memory or referee.is_idle or referee.has_questions
-            if plan.fused and not is_settled:
+            is_settled = (
+                options.strict or plan.has_pieces or referee.is_idle or referee.has_questions
+            )
+            if (plan.fused or plan.chains) and not is_settled:
                 brief = overall.is_brief(_PROGRAM.get(jaxpr), target.device)
                 plain = Graph(jaxpr, inline)
-                objection = overall.objection(referee, plain, plan.graph, plan.fused, brief)
+                objection = overall.objection(
+                    referee, plain, plan.graph, plan.fused, plan.chains, brief
+                )
             if not referee.has_questions:
                 known.update(decided)
                 return left_to_xla(objection) if objection else plan

@@ -20,7 +20,8 @@ _OWN_BUFFER = frozenset({*products.NAMES, gemm_fusion_p.name, chain_p.name})
 
 def on_whole_buffers(kernel: Kernel, inputs: Sequence[Value]) -> Kernel:
     """`kernel`, with none of `inputs` passed as a pointer into a larger array."""
-    is_safe = [value.op is not None and value.op.name in _OWN_BUFFER for value in inputs]
+    # A launch guards a single element itself.
+    is_safe = [v.size == 1 or (v.op is not None and v.op.name in _OWN_BUFFER) for v in inputs]
 
     def guarded(*arrays: jax.Array) -> Sequence[jax.Array]:
         pairs = zip(arrays, is_safe, strict=True)

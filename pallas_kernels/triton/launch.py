@@ -12,7 +12,7 @@ from types import MappingProxyType
 import jax
 
 from analysis.dtypes import FP8, U8, DType
-from pallas_kernels.buffers import aligned_outputs, overwriting
+from pallas_kernels.buffers import aligned_outputs, overwriting, with_unviewed_scalars
 from pallas_kernels.scalar import formats
 from pallas_kernels.scalar.callback import call_on_host
 from pallas_kernels.triton import compat, interpreter
@@ -77,7 +77,8 @@ def launch(
     if interpret:
         run = functools.partial(interpreter.run, source, name, grid, tuple(out_types), aliases)
         return call_on_host(run, out_types, args)
-    inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in map(formats.packed, args)]
+    packed = map(formats.packed, with_unviewed_scalars(args))
+    inputs = [_viewed(x, _passed_as(x.dtype, capability)) for x in packed]
     passed = [out.update(dtype=_passed_as(out.dtype, capability)) for out in out_types]
     call = functools.partial(
         compat.jax_triton().triton_call,

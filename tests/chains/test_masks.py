@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
+from fusion import oracle
 from pallas_kernels import chain_backends
 from pallas_kernels.chains import skipping
 from tests.support import harness
@@ -117,3 +118,15 @@ def test_the_cost_of_a_chain_counts_on_a_window_though_data_masks_it_too():
 
     windowed = seconds(lambda gap, valid: valid & (gap >= 0) & (gap < 512))
     assert windowed < seconds(lambda gap, valid: valid) / 4
+
+
+def test_a_dropout_mask_is_stored_as_booleans():
+    def attend(q, k, v, key):
+        weights = jax.nn.softmax(q @ k.T)
+        return jnp.where(jax.random.bernoulli(key, 0.9, weights.shape), weights / 0.9, 0) @ v
+
+    args = *harness.arrays("bf16[70,32] bf16[200,32] bf16[200,32]"), jax.random.key(0)
+    (chain,) = fusion.explain(attend, *args, backend="triton").fusions
+    assert [x.dtype for x in chain.gemm.inputs if x.size == 70 * 200] == [bool]
+    result = harness.fused(attend, "triton")(*args)
+    assert oracle.relative_difference(result, jax.jit(attend)(*args)) < 2e-2

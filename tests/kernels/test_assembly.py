@@ -110,6 +110,20 @@ def test_an_operand_that_a_loop_holds_keeps_its_registers(fn, specs, tmp_path, m
     assert_no_hazards(fn, harness.arrays(specs), None, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize(
+    "prologue",
+    [
+        lambda x: x**1,
+        lambda x: x.astype("float32").astype(x.dtype),
+        lambda x: x * jax.lax.rsqrt((x * x).sum(1))[:, None],
+    ],
+    ids=["power", "casts", "norm"],
+)
+def test_an_operand_that_is_only_loaded_waits_for_its_registers(prologue, tmp_path, monkeypatch):
+    specs = harness.arrays("bf16[8192,1024] bf16[1024,256]")
+    assert_no_hazards(lambda x, w: prologue(x) @ w, specs, None, tmp_path, monkeypatch)
+
+
 def test_ptxas_overwrites_such_an_operand_without_the_workaround(tmp_path, monkeypatch):
     monkeypatch.setattr("pallas_kernels.mosaic.machine.compat.keeping_alive", lambda count: "")
     found = listings(transition, harness.arrays(TRANSITION), None, tmp_path, monkeypatch)

@@ -44,7 +44,7 @@ NORMS = {
     "in bf16": Case(lambda x, w: (x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-3)) @ w, PLAIN),
     "f32": Case(lambda x, w: rms(x) @ w, "f32[150,72] f32[72,40]"),
     "f32 by bf16": Case(lambda x, w: rms(x) @ w, "f32[150,72] bf16[72,40]"),
-    "unit vectors": Case(lambda x, w: (unit(x) @ w.T).argmax(1), "f32[150,72] f32[40,72]"),
+    "unit vectors": Case(lambda x, w: unit(x) @ w.T, "f32[150,72] f32[40,72]"),
     "gated": Case(gated, PLAIN, "bf16[200,72]"),
     "batched": Case(lambda x, w: rms(x) @ w, "bf16[3,70,128] bf16[3,128,40]"),
     "summed after": Case(lambda x, w: (rms(x) @ w).sum(0), "bf16[3,70,128] bf16[3,128,40]"),
@@ -79,6 +79,7 @@ NEAR_MISSES = {
     "with a shift": Case(lambda x, w, b: (rms(x) + b) @ w, PLAIN, "bf16[200]"),
     "under an activation": Case(lambda x, w: jnp.tanh(rms(x)) @ w, PLAIN),
     "on the right": Case(lambda x, w: x @ rms(w, 0), PLAIN),
+    "compared": Case(lambda x, w: (rms(x) @ w).max(1), PLAIN),
     "returned too": Case(lambda x, w: ((h := rms(x)) @ w, h), PLAIN),
     "in the epilogue too": Case(lambda x, w: (h := rms(x)) @ w + h, "bf16[70,72] bf16[72,72]"),
     "grouped": Case(
@@ -101,6 +102,19 @@ def test_extreme_rows_are_as_written(backend, eps):
     x[4] *= 1e-15
     result = harness.check(lambda x, w: rms(x, eps=eps) @ w, x, w, backend=backend).result
     assert np.isnan(result[1:3].astype(F32)).all() and not result[3].any()
+
+
+@on_each_backend
+@pytest.mark.parametrize("again", [lambda x: x, lax.optimization_barrier], ids=["twin", "barrier"])
+def test_a_product_that_is_spelt_twice_still_has_its_maximum(backend, again):
+    def fn(x, w):
+        top = jnp.dot(rms(x), w, preferred_element_type=F32).max(1, keepdims=True)
+        h = rms(again(x))
+        is_top = (jnp.dot(h, w, preferred_element_type=F32) == top).astype(x.dtype)
+        return is_top.sum(1), h.T @ is_top
+
+    counts, _ = harness.fused(fn, backend)(*harness.arrays("bf16[70,136] bf16[136,40]"))
+    assert np.all(counts == 1)
 
 
 @harness.cross_compiles

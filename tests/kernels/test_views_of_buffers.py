@@ -48,3 +48,30 @@ def test_a_kernel_runs_on_a_slice(outer, backend):
     args, fused = harness.arrays(SPECS), harness.fused(layer, backend)
     got = jax.jit(lambda *args: outer(fused, *args))(*args)
     np.testing.assert_array_equal(got, outer(layer, *args))
+
+
+@harness.cross_compiles
+@pytest.mark.parametrize("backend", ["mosaic", "triton", "auto"])
+def test_work_beside_a_kernel_can_index_by_a_loops_counter(backend):
+    def stack(x, up, bias, down):
+        def layer(x, i):
+            return jax.nn.relu(x @ up[i] + bias[i]) @ down[i], None
+
+        return lax.scan(layer, x, jnp.arange(len(up)))[0]
+
+    args = harness.arrays("bf16[65536,128] bf16[2,128,512] bf16[2,512] bf16[2,512,128]")
+    assert kernel_calls(compile_for_h100(fusion.fuse(stack, backend=backend), *args))
+
+
+@harness.on_each_backend
+def test_one_element_of_an_array_is_no_view(backend):
+    fused = fusion.fuse(lambda x, w, s: (x @ w) * s, backend=backend, interpret=False, strict=True)
+
+    def outer(x, w, scales):
+        return fused(x, w, scales[3])
+
+    args = harness.arrays("bf16[64,64]~1 bf16[64,24]~1 bf16[8]~3")
+    if harness.ON_GPU:
+        np.testing.assert_array_equal(jax.jit(outer)(*args), (args[0] @ args[1]) * args[2][3])
+    else:
+        assert "kind=kCustom" not in compile_for_h100(outer, *args).as_text()

@@ -9,6 +9,13 @@ _ACTIVATIONS = (
 )  # fmt: skip
 
 
+_NORMS = (
+    "{0} * jax.lax.rsqrt(jnp.mean({0} * {0}, -1, keepdims=True) + 1e-3)",
+    "{0} - {0}.mean(-1, keepdims=True)",
+    "jnp.tanh({0})",
+)
+
+
 def _dtype(b: Builder) -> str:
     return b.weighted({"bf16": 6, "f16": 2, "f32": 2})
 
@@ -39,6 +46,18 @@ def narrow_mlp(b: Builder) -> list[Value]:
         x = b.let("{0} + {1}", x, y) if x.shape == y.shape and b.chance(30) else y
         stored += [x] * b.chance(10)
     return [_dense(b, x, b.pick((16, 5, 64, 1)), dtype), *stored]
+
+
+def wide_mlp(b: Builder) -> list[Value]:
+    """The hidden layer takes several tiles, so a loop holds what the prologue computed."""
+    dtype = _dtype(b)
+    x = b.input((*_rows(b), b.pick((128, 64) if b.aligned else (72, 128, 120))), dtype)
+    h = b.let(b.pick(_NORMS), x)
+    y = _dense(b, h, b.pick((512, 384) if b.aligned else (520, 300)), dtype)
+    if b.chance(25):  # No chain: the norm's sum may go in the k loop, or a cluster hold the row.
+        return [b.let(b.pick(_NORMS), y)]
+    y = _dense(b, b.let(b.pick(_ACTIVATIONS), y), x.shape[-1], dtype)
+    return [b.let("{0} + {1}", x, y) if b.chance(50) else y]
 
 
 def adapter(b: Builder) -> list[Value]:
@@ -79,5 +98,5 @@ def cross_entropy(b: Builder) -> list[Value]:
 
 STRUCTURES = {
     attention.attention: 13, attention.library_attention: 4, narrow_mlp: 3, adapter: 1,
-    kernel_matrix: 1, cross_entropy: 1,
+    wide_mlp: 3, kernel_matrix: 1, cross_entropy: 1,
 }  # fmt: skip

@@ -107,13 +107,8 @@ def matrix_vector(op: Op) -> Replacement:
             for each in reversed(transposes):
                 roles = [roles[d] for d in np.argsort(each.params["permutation"])]
             labels = roles, product.roles[1 - side]
-            add = (
-                _sum_gathered
-                if is_gathered
-                else Labelled.summed_to
-                if is_product
-                else _sum_generated
-            )
+            add = Labelled.summed_to if is_product else _sum_generated
+            add = _sum_gathered if is_gathered else add
             run = functools.partial(_multiply_and_sum, product, labels, add)
             return run, (matrices, vectors)
     return None

@@ -92,8 +92,9 @@ def _scalar_op(name: str, *args: Any) -> Any:
     code = f"{name} {_places(0, len(values) + 1)};"
     if name == "lop3.and_xor":  # ptxas would take two instructions for two constants.
         code = "lop3.b32 $0, $1, $2, $3, 0x6a;"
-    elif name in _NARROW_SOURCES:
-        code = f"{{ .reg .b16 lo, hi; mov.b32 {{lo, hi}}, $1; {name} $0, lo; }}"
+    elif (plain := name.removesuffix(".high")) in _NARROW_SOURCES:
+        half = "lo" if plain == name else "hi"
+        code = f"{{ .reg .b16 lo, hi; mov.b32 {{lo, hi}}, $1; {plain} $0, {half}; }}"
     return _ptx(code, *values, results=1, pure=True)[0]
 
 

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from analysis import dtypes
 from analysis.ir.gemm import Array
-from pallas_kernels.buffers import aligned_outputs, overwriting
+from pallas_kernels.buffers import aligned_outputs, overwriting, with_unviewed_scalars
 from pallas_kernels.mosaic.machine import simulator
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.scalar import formats, host
@@ -54,7 +54,7 @@ class Launch:
     def __call__(self, arguments: Sequence[jax.Array], interpret: bool) -> list[jax.Array]:
         if interpret:
             return self._shaped(call_on_host(self.simulate, self.types, arguments))
-        flat = [formats.packed(x).reshape(-1) for x in arguments]
+        flat = [formats.packed(x).reshape(-1) for x in with_unviewed_scalars(arguments)]
         return aligned_outputs(self._shaped(_launch_p.bind(*flat, launch=self)))
 
     def _shaped(self, flat: Sequence[jax.Array]) -> list[jax.Array]:

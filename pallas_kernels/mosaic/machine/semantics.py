@@ -91,6 +91,7 @@ OPS: dict[str, Any] = {
     "cvt.rzi.s32.f32": _typed(np.asarray, F32, I32),
     "cvt.rzi.u32.f32": _typed(np.asarray, F32, U32),
     "cvt.f32.f16": lambda x: _halves(x, F16)[0].view(U32),
+    "cvt.f32.f16.high": lambda x: _halves(x, F16)[1].view(U32),
     "cvt.rn.bf16x2.f32": lambda high, low: _pair(low.view(F32), high.view(F32), BF16),
     "cvt.rn.f16x2.f32": lambda high, low: _pair(low.view(F32), high.view(F32), F16),
     "cvt.rn.f16x2.e4m3x2": _from_fp8(E4M3),

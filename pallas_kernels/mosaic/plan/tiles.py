@@ -211,7 +211,10 @@ def interleave(even: Node, odd: Node) -> bool:
 def find_interleaved_tile(
     even: Load, loop: KLoop, rows: int, columns: int, offset: int, lengths: Mapping[int, int]
 ) -> Tile | None:
-    """The box of `columns` that holds both of two operands that `interleave`, if TMA can end it."""
+    """The box of `columns` that holds both of two operands that `interleave`, if TMA can end it.
+
+    It needs no guard: a box is inside its matrix or zero, and columns past n reach no result.
+    """
     row, column = coordinate("row", rows), coordinate("column", columns)
     places = {"lane": row, "j": column // 2}
     address = substitute(loop(even).address, places) + column % 2

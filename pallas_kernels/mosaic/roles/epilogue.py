@@ -150,9 +150,8 @@ class Writeback:
         for number, (block, first, names) in enumerate(panels):
             self._prefetch(scope, filter(loads.__contains__, self._prefetched), number + self._lead)
             panel, current = scope.bind(**names), lines(number)
-            if (
-                len(own) * self._width <= 2 * PANEL and self._has_room
-            ):  # The next panel's loads start now too.
+            if len(own) * self._width <= 2 * PANEL and self._has_room:
+                # The next panel's loads start now too.
                 lines(min(number + 1, len(panels) - 1))
             for load in brought:
                 parts = [read_panel(*arrived[load, at], top + 64 * block) for at in starts(first)]

@@ -97,7 +97,7 @@ def pack(low: Reg, high: Reg, dtype: DType) -> Reg:
 def unpack(pair: Reg, dtype: DType) -> tuple[Reg, Reg]:
     if dtype == BF16:
         return pair << 16, pair & 0xFFFF0000
-    return pair.op("cvt.f32.f16"), (pair >> 16).op("cvt.f32.f16")
+    return pair.op("cvt.f32.f16"), pair.op("cvt.f32.f16.high")
 
 
 def widen(codes: Reg, source: DType, target: DType) -> Reg:

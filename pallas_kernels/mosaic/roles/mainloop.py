@@ -42,7 +42,9 @@ class MainLoop:
             }
             for first in range(0, config.block_k, self._width)
         }
-        self._fragments = find(stretch.computed, MatrixLoad)
+        # One that is an operand as it stands is not read ahead: a product still has its registers.
+        bare = [operand.node for operand in stretch.operands]
+        self._fragments = [x for x in find(stretch.computed, MatrixLoad) if x not in bare]
         along = {"along": ("lane", config.block_k)}
         self._is_wide = stretch.products[0].a.dtype == F32
         columns = fragments.wide_columns if self._is_wide else fragments.columns

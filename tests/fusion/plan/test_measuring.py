@@ -199,6 +199,22 @@ def test_a_brief_program_must_also_win_by_the_hosts_clock_but_not_in_a_loop(watc
     assert report(looped).fusions and "dot_general" not in module(looped)
 
 
+@pytest.mark.parametrize("width", [64, 320], ids=["in chains", "one by one"])
+def test_so_must_a_brief_program_of_many_products(width, watch, monkeypatch):
+    def deep(x, w):
+        for _ in range(12):
+            x = jnp.tanh(x @ w)
+        return x
+
+    def stopwatch_(calls, device, with_host):
+        return watch(calls, device, with_host) | ({"XLA": 0.1} if with_host else {})
+
+    monkeypatch.setattr(referee.Referee, "on_gpu", True)
+    monkeypatch.setattr(stopwatch, "queued", stopwatch_)
+    found = report(deep, [jax.ShapeDtypeStruct((width, width), jnp.bfloat16)] * 2)
+    assert not found.fusions and "the whole function measured" in found.declined[0].why
+
+
 def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkeypatch):
     now, calls = [2**32 - 100_000], []
 
