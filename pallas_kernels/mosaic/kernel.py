@@ -17,6 +17,7 @@ from pallas_kernels.mosaic.roles.consumer import consume
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.mosaic.roles.pipeline import Ring
 from pallas_kernels.mosaic.roles.producer import produce
+from pallas_kernels.scalar import formats
 from pallas_kernels.tiling.tiler import oriented
 
 # Simulating few blocks makes each take several tiles, as they do on large arrays.
@@ -24,7 +25,7 @@ SIMULATED_CORES = 2
 
 
 class MosaicKernel:
-    """`fusion` under `config`. An interpreted kernel multiplies f32 in full, as a CPU does.
+    """`fusion` under `config`.
 
     Its arguments are the fusion's inputs, the schedule's table, TMA's views, and the outputs.
     """
@@ -37,7 +38,8 @@ class MosaicKernel:
         self._prepared = prepared = Prepared(fusion) if config.prepare else None
         fusion, rounded = (prepared.fusion, prepared.arrays) if prepared else (fusion, frozenset())
         fusion, lengths = repacked(fusion) if config.repack else (fusion, {})
-        self.plan = plan = KernelPlan(fusion, config, device, lengths, rounded, interpret)
+        full_f32 = formats.keeps_f32(interpret)
+        self.plan = plan = KernelPlan(fusion, config, device, lengths, rounded, full_f32)
         if interpret:
             plan.clusters = min(plan.clusters, SIMULATED_CORES)
 
@@ -79,7 +81,7 @@ class MosaicKernel:
         return Launch(self.name, identity, self.program, outputs, *grid, *memory, aliases)
 
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
-        copies = self._prepared.compute(inputs, self.interpret) if self._prepared else []
+        copies = self._prepared.compute(inputs, self.plan.full_f32) if self._prepared else []
         plan, arguments = self.plan, self.plan.outputs.start([*inputs, *copies])
         if plan.lengths:
             pad = padding([(plan.fusion.inputs[i], n) for i, n in plan.lengths.items()])

@@ -123,6 +123,11 @@ def saturated(x: Node, dtype: DType) -> Node:
     return whole if top == hi else select(x.compare("gt", top), hi, whole)
 
 
+def keeps_f32(interpret: bool) -> bool:
+    """Whether a kernel multiplies f32 in full at the default precision. It follows XLA's lead."""
+    return interpret and jax.default_backend() != "gpu"
+
+
 def tf32(x: Node) -> Node:
     """Rounds to TF32. The tensor cores would truncate, which doubles the error and biases it."""
     nearest = bitcast(bitcast(x, U32) + 0x1000 & 0xFFFFE000, F32)

@@ -56,13 +56,14 @@ class _Program(ChainProgram):
 
 
 class TritonChainKernel:
-    """`chain` under `config`. An interpreted kernel multiplies f32 in full, as a CPU does."""
+    """`chain` under `config`."""
 
     def __init__(
         self, chain: Chain, config: ChainConfig, device: Device, name: str, interpret: bool
     ) -> None:
         self.config, self.device, self.name, self.interpret = config, device, name, interpret
-        self.built = _Program(chain, config, rounds_f32=not (chain.exact or interpret))
+        rounds = not (chain.exact or formats.keeps_f32(interpret))
+        self.built = _Program(chain, config, rounds)
 
     @functools.cached_property
     def source(self) -> str:

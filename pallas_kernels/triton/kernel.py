@@ -9,6 +9,7 @@ import jax
 from analysis.ir.gemm import Array, GemmFusion
 from pallas_kernels.config import TritonConfig
 from pallas_kernels.device import Device
+from pallas_kernels.scalar import formats
 from pallas_kernels.tiling.gemm_program import gemm_program, k_loops
 from pallas_kernels.tiling.outputs import Outputs
 from pallas_kernels.tiling.schedule import Schedule
@@ -18,7 +19,7 @@ from pallas_kernels.triton.launch import launch
 
 
 class TritonKernel:
-    """`fusion` under `config`. An interpreted kernel multiplies f32 in full, as a CPU does."""
+    """`fusion` under `config`."""
 
     def __init__(
         self, fusion: GemmFusion, config: TritonConfig, device: Device, name: str, interpret: bool
@@ -32,7 +33,7 @@ class TritonKernel:
             self.schedule, lambda axis, size: math.gcd(size or 0, block[axis]), native_fp8
         )
         self.program = gemm_program(self.schedule, k_loops(self.schedule), self.outputs)
-        rounds = not (fusion.exact or interpret)
+        rounds = not (fusion.exact or formats.keeps_f32(interpret))
         emitter = Emitter(
             self.program, exact=fusion.exact, round_tf32=rounds, native_fp8=native_fp8
         )

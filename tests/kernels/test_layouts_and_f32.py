@@ -11,6 +11,7 @@ from analysis.ir.terms import find
 from pallas_kernels import backends
 from pallas_kernels.mosaic.plan.routes import Route
 from pallas_kernels.mosaic.plan.runs import Run
+from pallas_kernels.scalar import formats
 from tests.support import h100, harness
 from tests.support.harness import Case, each
 
@@ -198,3 +199,16 @@ def test_every_code_less_every_zero_point_is_exact(code, difference, wide, backe
     values = np.resize(values, max(len(values), 64)).astype(jnp.dtype(code))
     args = np.eye(len(values), dtype=jnp.dtype(wide)), np.tile(values[:, None], len(values)), values
     harness.assert_same(harness.run(fn, *args, backend=backend).result, harness.on_cpu(fn, *args))
+
+
+@harness.on_each_backend
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, w: x @ w, lambda x, w: (2 * x) @ w.T, lambda x, w: jnp.abs(x @ w) @ w],
+    ids=["plain", "prologue", "chain"],
+)
+def test_an_interpreted_kernel_rounds_to_tf32_beside_a_gpu(fn, backend, monkeypatch):
+    monkeypatch.setattr(formats, "keeps_f32", lambda interpret: False)
+    x, w = np.full((64, 64), 1 + 3 * 2.0**-12, np.float32), np.eye(64, dtype=np.float32)
+    got = jax.jit(fusion.fuse(fn, backend=backend, interpret=True, strict=True))(x, w)
+    np.testing.assert_array_equal(got, fn(np.full_like(x, 1 + 2.0**-10), w))

@@ -47,7 +47,7 @@ def test_no_kernel_is_inside_a_fusion_of_views(outer, backend):
 def test_a_kernel_runs_on_a_slice(outer, backend):
     args, fused = harness.arrays(SPECS), harness.fused(layer, backend)
     got = jax.jit(lambda *args: outer(fused, *args))(*args)
-    np.testing.assert_array_equal(got, outer(layer, *args))
+    np.testing.assert_array_equal(got, jax.jit(lambda *args: outer(layer, *args))(*args))
 
 
 @harness.cross_compiles

@@ -19,6 +19,7 @@ from pallas_kernels.mosaic.kernel import SIMULATED_CORES
 from pallas_kernels.mosaic.listing import Speller
 from pallas_kernels.mosaic.machine.instructions import Machine
 from pallas_kernels.mosaic.machine.launch import Launch
+from pallas_kernels.scalar import formats
 from pallas_kernels.tiling.program import Assign, Bind, Contract, Loop, Statement, Store
 
 # For each number of consumers, the registers of a producer's thread and of a consumer's. A block
@@ -27,13 +28,13 @@ REGISTERS = {1: (40, 232), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 
 
 class MosaicChainKernel:
-    """`chain` under `config`. An interpreted kernel multiplies f32 in full, as a CPU does."""
+    """`chain` under `config`."""
 
     def __init__(
         self, chain: Chain, config: ChainConfig, device: Device, name: str, interpret: bool
     ) -> None:
         self.name, self.interpret = name, interpret
-        self.built = HopperProgram(chain, config, device, rounds_f32=not interpret)
+        self.built = HopperProgram(chain, config, device, not formats.keeps_f32(interpret))
         self.plan = FeedPlan(self.built, device)
         if interpret:
             self.plan.blocks = min(self.plan.blocks, SIMULATED_CORES)

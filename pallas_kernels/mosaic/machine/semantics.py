@@ -46,6 +46,11 @@ def _from_fp8(dtype: DType) -> Function:
     return lambda x: _pair(x.astype(U8).view(dtype), (x >> 8).astype(U8).view(dtype), F16)
 
 
+def _nearest_tf32(x: np.ndarray) -> np.ndarray:
+    nearest = x + 0xFFF + (x >> 13 & 1) & 0xFFFFE000  # Ties go to even.
+    return np.where(np.isnan(x.view(F32)), U32.type(0x7FFFE000), nearest)
+
+
 def _permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
     source = a.astype(np.uint64) | b.astype(np.uint64) << 32
     picked = [(source >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4)]
@@ -90,6 +95,7 @@ OPS: dict[str, Any] = {
     "cvt.rn.f32.u32": _typed(np.asarray, U32, F32),
     "cvt.rzi.s32.f32": _typed(np.asarray, F32, I32),
     "cvt.rzi.u32.f32": _typed(np.asarray, F32, U32),
+    "cvt.rn.tf32.f32": _nearest_tf32,
     "cvt.f32.f16": lambda x: _halves(x, F16)[0].view(U32),
     "cvt.f32.f16.high": lambda x: _halves(x, F16)[1].view(U32),
     "cvt.rn.bf16x2.f32": lambda high, low: _pair(low.view(F32), high.view(F32), BF16),
