@@ -30,6 +30,8 @@ _KERNEL_BUDGET, _MOST_KERNELS = 9, 4
 # XLA is not timed if it is expected to take this many times as long as a kernel, and a kernel with
 # its neighbours then proves to take under half of what is expected of XLA without them.
 _HOPELESS = 3
+# Each term of a long sum has the others for neighbours, and so a trial of its own that holds them.
+_MOST_INPUTS = 32
 # The share of a rival's time to beat: that of XLA, or of the kernel that the cost model prefers.
 _OVER_XLA, _OVER_FAVOURITE = 0.99, 0.98
 
@@ -156,6 +158,8 @@ class Referee:
         if strange := next((op for op in ops if not is_portable(op)), None):
             return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
         excerpt = self._excerpt(graph, ops)
+        if len(excerpt.inputs) > _MOST_INPUTS and len(ops) < len(graph.ops):
+            return Verdict(unmeasured=f"with its neighbours it reads {len(excerpt.inputs)} arrays")
         key = f"{key}-{excerpt.digest}" + "-host" * with_host
         if key not in self._verdicts and key not in self._open:
             if known := consensus.settled(self._question(key)):

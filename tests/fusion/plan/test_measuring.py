@@ -457,3 +457,19 @@ def test_the_processes_of_a_job_choose_alike_whatever_they_measure(tmp_path):
     jobs = [subprocess.Popen(c, cwd=ROOT, stdout=subprocess.PIPE, text=True) for c in commands]
     first, second = (job.communicate(timeout=120)[0].split("RESULT")[1] for job in jobs)
     assert first == second
+
+
+def test_a_longer_sum_of_products_needs_no_more_trials(watch, monkeypatch):
+    monkeypatch.setattr(referee, "_MOST_INPUTS", 4)
+    watch.xla = 1e-3
+
+    def summed(x, ws):
+        return sum(jnp.tanh(x @ w) for w in ws)
+
+    counts = []
+    for terms in (10, 20):
+        watch.trials.clear()
+        text = report(summed, (spec(terms, 16), [spec(16, 16)] * terms)).details()
+        counts.append(len(watch.trials))
+    assert 0 < counts[1] <= counts[0] < 10
+    assert "with its neighbours it reads" in text
