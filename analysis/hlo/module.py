@@ -180,7 +180,7 @@ def read_literal(data: bytes) -> Value:
     else:
         flat = np.array(elements, np.int64).astype(array.dtype)
     physical = flat.reshape([array.shape[axis] for axis in array.major_to_minor])
-    return physical.transpose(np.argsort(array.major_to_minor))
+    return physical.transpose(np.argsort(array.major_to_minor).tolist())
 
 
 _ELEMENT_NAMES = {dtype: element for element, dtype, _ in proto.ELEMENT_TYPES.values()}

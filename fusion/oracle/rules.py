@@ -104,7 +104,7 @@ def _round(x: np.ndarray, rounding_method: lax.RoundingMethod) -> np.ndarray:
 
 def _broadcast(x: np.ndarray, shape: Shape, broadcast_dimensions: Shape, **_: object) -> np.ndarray:
     new_axes = tuple(i for i in range(len(shape)) if i not in broadcast_dimensions)
-    x = np.transpose(x, np.argsort(broadcast_dimensions))
+    x = np.transpose(x, np.argsort(broadcast_dimensions).tolist())
     return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
