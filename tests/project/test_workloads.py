@@ -9,8 +9,10 @@ import pytest
 
 import fusion
 from benchmarks.extras import EXTRAS
+from benchmarks.goals import MARKS
 from benchmarks.shapes import ALIGNED
-from benchmarks.workloads import WORKLOADS, Draw
+from benchmarks.workloads import WORKLOADS, Draw, steps
+from benchmarks.workloads.catalogue import ALL, DONATED
 from tests.support import h100, harness
 from tests.support.harness import on_each_backend
 
@@ -83,6 +85,16 @@ def test_a_workload_compiles_for_an_h100_within_its_memory(name):
     paddings = sum(getattr(kernel.config, "repack", False) for kernel in report.fusions)
     assert len(h100.kernel_calls(compiled)) == len(report.fusions) + paddings
     limit = TEMPORARY.get(name, 1) + CUBLAS_WORKSPACE * bool(report.declined)
+    assert compiled.memory_analysis().temp_size_in_bytes / 2**20 <= limit
+
+
+@pytest.mark.slow
+@harness.cross_compiles
+@pytest.mark.parametrize("name", [name for name in MARKS if name not in steps.WORKLOADS])
+def test_a_marked_workload_stays_within_its_memory_with_no_trials(name):
+    fused, args = fusion.fuse(ALL[name].fn, measure=False), jax.eval_shape(ALL[name].args)
+    compiled = h100.compile_for_h100(fused, *args, donated=DONATED.get(name, ()))
+    limit = MARKS[name].temp_mib + CUBLAS_WORKSPACE * ("__cublas" in compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes / 2**20 <= limit
 
 
