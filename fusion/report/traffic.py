@@ -22,6 +22,7 @@ from pallas_kernels.device import Device
 
 _VIEWS = frozenset({"reshape", "squeeze", "stop_gradient", "name", "pvary", "sharding_constraint"})
 _WINDOWS = frozenset({"slice", "dynamic_slice", "gather"})
+_REDUCTIONS = frozenset({*reductions.KINDS, "reduce"})
 _IN_PLACE = frozenset({"dynamic_update_slice", "scatter", "scatter-add"})
 # XLA stores a value that several fusions use, once computing it again reads this many times more.
 _DUPLICATION_LIMIT = 2
@@ -68,7 +69,7 @@ def is_fusible(op: Op) -> bool:
 
 def is_loop_work(op: Op) -> bool:
     """Whether XLA fuses its operands' work into it."""
-    return is_fusible(op) or op.name in reductions.KINDS or op.name in _IN_PLACE
+    return is_fusible(op) or op.name in _REDUCTIONS or op.name in _IN_PLACE
 
 
 def bytes_read(value: Value, readers: Sequence[Op]) -> int:
