@@ -193,11 +193,9 @@ def test_a_kernel_and_xla_round_a_value_that_both_compute_alike(backend):
     assert not run.result.any()
 
 
-def rms_norm(x, gain, w):
+def mean_magnitude_norm(x, gain, w):
     wide = x.astype(F32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6) * gain).astype(
-        x.dtype
-    ) @ w
+    return (wide / jnp.mean(jnp.abs(wide), -1, keepdims=True) * gain).astype(x.dtype) @ w
 
 
 def layer_norm(x, gain, w):
@@ -206,7 +204,7 @@ def layer_norm(x, gain, w):
 
 
 @on_each_backend
-@pytest.mark.parametrize("fn", [rms_norm, layer_norm])
+@pytest.mark.parametrize("fn", [mean_magnitude_norm, layer_norm])
 def test_row_statistics_come_in_as_a_broadcast(backend, fn):
     specs = "bf16[70,128] bf16[128] bf16[128,48]"
     kernel = check(fn, specs, backend=backend, absorbs="mul", outside=None, reads=range(3)).kernel

@@ -138,6 +138,10 @@ def _normalised(x, w):
     return (x * lax.rsqrt(jnp.mean(x * x, 1, keepdims=True))) @ w
 
 
+def _centred(x, w):
+    return (x - x.mean(1, keepdims=True)) @ w
+
+
 @pytest.mark.parametrize(
     ("fn", "arrays"),
     [
@@ -145,10 +149,8 @@ def _normalised(x, w):
         (lambda x, w: (x.T @ w).T, 0),
         (lambda x, w: jnp.tanh(x @ w), 2),  # The product is written, and read.
         (lambda x, w: jnp.tanh(x) @ jnp.tanh(w), 4),
-        (
-            _normalised,
-            1,
-        ),  # XLA reads x once for the mean and the scaling. The kernel reads it again.
+        (_normalised, 2),
+        (_centred, 1),  # XLA reads x once for the mean and the rest. The kernel reads it again.
         (lambda x, w: (jnp.tanh(x) @ w, jnp.sort(x)), 2),
     ],
 )
