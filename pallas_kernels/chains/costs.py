@@ -19,7 +19,7 @@ from analysis.ir.nodes import Apply
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
 from pallas_kernels.chains.program import lowered_writes
-from pallas_kernels.chains.skipping import TileTable
+from pallas_kernels.chains.skipping import TileTable, tile_table
 from pallas_kernels.config import ChainConfig
 from pallas_kernels.cost import timing
 from pallas_kernels.cost.work import instructions
@@ -134,7 +134,7 @@ def _table(chain: Chain, block_m: int, block_n: int) -> TileTable | None:
     if chain.keeps_n or chain.n <= block_n:
         return None
     totals = find(lowered_writes(chain), Total)
-    return TileTable(chain, totals, ChainConfig("", block_m, block_n, 1))
+    return tile_table(chain, totals, ChainConfig("", block_m, block_n, 1))
 
 
 def skipped_share(chain: Chain, block_m: int, block_n: int) -> float | None:

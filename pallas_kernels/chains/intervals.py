@@ -14,6 +14,7 @@ from types import ModuleType
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from analysis import dtypes
 from analysis.dtypes import BOOL, F32, U32
@@ -70,11 +71,11 @@ class Intervals:
         self._dense = Dense(extents, inputs, xp)
         self._known: dict[Node, Bounds] = {}
 
-    def _between(self, lo: float, hi: float) -> Bounds:
+    def _between(self, lo: ArrayLike, hi: ArrayLike) -> Bounds:
         shape = [1] * (len(self._digits) + 2)
         return self._xp.full(shape, lo, F32), self._xp.full(shape, hi, F32)
 
-    def assume(self, node: Node, lo: float, hi: float) -> None:
+    def assume(self, node: Node, lo: ArrayLike, hi: ArrayLike) -> None:
         self._known[node] = self._between(lo, hi)
 
     def __call__(self, node: Node) -> Bounds:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from analysis.dtypes import BOOL, F16, F32, DType
 from analysis.ir.chain import Decay, Inner, Total, is_short
 from analysis.ir.nodes import Apply, Constant, Node, constant
@@ -111,8 +113,12 @@ def shifts(roots: object) -> dict[Node, tuple[Node, Node, float]]:
     return dict(found.items())
 
 
-def masks(roots: object) -> dict[Node, bool]:
-    """The conditions that choose between a score and a fill, and the value that keeps the score."""
+def masks(roots: object, hides: Callable[[Node, bool], bool]) -> dict[Node, bool]:
+    """The conditions that mask scores, each with the value that keeps them.
+
+    One that chooses between a score and a fill is a mask. So is one that chooses an addend or a
+    factor, if `hides` says that no total gains anything where it has one of its values.
+    """
     found: dict[Node, bool] = {}
 
     def assume(condition: Node, value: bool) -> None:
@@ -130,6 +136,8 @@ def masks(roots: object) -> dict[Node, bool]:
         match term:
             case Apply(dtype, "select", (condition, then, otherwise)) if dtype != BOOL:
                 kept = [bool(find(x, Inner)) for x in (then, otherwise)]
+                if not any(kept) and is_score(condition):
+                    kept = [hides(condition, False), hides(condition, True)]
                 if kept[0] != kept[1]:
                     assume(condition, kept[0])
     return found

@@ -32,7 +32,7 @@ from pallas_kernels.chains import lowering
 from pallas_kernels.chains.lowering import SHIFT_BOUND, ChainNumerics
 from pallas_kernels.chains.prepass import Prepass
 from pallas_kernels.chains.schedule import ChainSchedule, Visits
-from pallas_kernels.chains.skipping import TileTable
+from pallas_kernels.chains.skipping import tile_table
 from pallas_kernels.config import ChainConfig
 from pallas_kernels.scalar import formats
 from pallas_kernels.tiling.program import (
@@ -80,7 +80,9 @@ class ChainProgram(abc.ABC):
         self.totals = find(self.writes, Total)
         self.prepass = Prepass(chain)
         self._sweeps = not chain.keeps_n and chain.n > config.block_n
-        table = TileTable(chain, self.totals, config) if self._sweeps else None
+        if config.split > 1 and not self._sweeps:
+            raise Refusal(f"{config.split} blocks cannot share one tile of columns")
+        table = tile_table(chain, self.totals, config) if self._sweeps else None
         self.table = table if table and table.is_needed else None
         self.schedule = ChainSchedule(chain, config, self.table, self.lane_extent)
         self.padded: dict[int, str] = {}

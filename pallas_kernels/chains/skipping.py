@@ -16,17 +16,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from analysis.dtypes import I32
-from analysis.ir.chain import Chain, Decay, Total
+from analysis.dtypes import F32, I32
+from analysis.ir.chain import Chain, Decay, Inner, Total
 from analysis.ir.gemm import Array
-from analysis.ir.nodes import Load, Node, constant
+from analysis.ir.nodes import Constant, Load, Node, constant
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
 from pallas_kernels.chains.dense import Dense, Values
@@ -40,6 +40,11 @@ _MOST_ENTRIES = 1 << 20  # Beyond this, one table serves the whole batch.
 # Balancing saves at most the time of one tile of rows. With fewer columns than this, sorting the
 # rows on the device takes longer.
 _WORTH_SORTING = 1024
+# An added fill such as -1e9 hides a score only if the product is far smaller. A table may count on
+# products within this bound, and then checks that from their operands.
+_MODERATE = 2.0**26
+# Reading a row of an operand for that takes about as long as this many of its scores.
+_SCORES_A_ROW = 128
 
 
 def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
@@ -48,30 +53,49 @@ def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
     return find(rewrite(tuple(roots), blank.get), Load)
 
 
+def _exponents(weights: Sequence[Node]) -> list[Node]:
+    """The scores whose exponentials are taken."""
+    decaying = [decay.value for decay in find(weights, Decay)]
+    return [*decaying, *(value for value, _, _ in lowering.shifts(weights).values())]
+
+
+def _largest(product: Inner, dense: Dense) -> jax.Array:
+    """A bound on a product's magnitude, with room for its roundings."""
+    lhs, rhs = (jnp.abs(dense(x)).max().astype(F32) for x in (product.lhs, product.rhs))
+    return lhs * rhs * (1.01 * dense.extents[product.axis])
+
+
 class TileTable:
     """The table of a chain whose lowered totals are `totals`.
 
     Attributes:
+        moderate: the products that it takes to be moderate.
         assumed: the conditions that interior tiles need not compute, with their values.
         is_static: whether no data decides the kinds of its tiles.
         digits: the digits of the batch that have tables of their own.
         rows: the rows of each such table. It is 1 if all tiles of rows visit the same tiles.
     """
 
-    def __init__(self, chain: Chain, totals: Sequence[Total], config: ChainConfig) -> None:
-        self._chain, self._config = chain, config
+    def __init__(
+        self,
+        chain: Chain,
+        totals: Sequence[Total],
+        config: ChainConfig,
+        moderate: Sequence[Inner] = (),
+    ) -> None:
+        self._chain, self._config, self.moderate = chain, config, moderate
         self._totals = [total for total in totals if total.op != "any"]
         weights = [total.weight for total in self._totals]
         self._slopes = {decay.value: decay.slope for decay in find(weights, Decay)}
-        self.assumed = {
-            condition: value
-            for condition, value in lowering.masks(weights).items()
-            if is_worth_reading(condition, chain)
-        }
         exponentials = lowering.shifts(weights).values()
         self._limits = {shift: lowering.SHIFT_BOUND / slope for _, shift, slope in exponentials}
+        self.assumed = {
+            condition: value
+            for condition, value in lowering.masks(weights, self._hides).items()
+            if is_worth_reading(condition, chain)
+        }
         self._bounded = [x.apply("abs").compare("le", limit) for x, limit in self._limits.items()]
-        scores = [*self.assumed, *self._slopes, *(value for value, _, _ in exponentials)]
+        scores = [*self.assumed, *_exponents(weights)]
         data = [x for x in _loads_beside_products(scores) if is_worth_reading(x, chain)]
         self._is_masked = bool(self.assumed or data)
         self.is_static = not data
@@ -92,26 +116,46 @@ class TileTable:
         row = HEADER + self._tiles[1]
         return Array((*self.digits.values(), self.rows, self._config.split, row), I32)
 
-    def _kinds(self, inputs: Sequence[jax.Array], xp: ModuleType) -> Values:
-        """0 for an edge tile, 1 for an interior one and 2 for one that is skipped."""
-        blocks = {"m": self._config.block_m, "n": self._config.block_n}
-        bounds = Intervals(self._chain, blocks, self.digits, inputs, xp)
-        conditions: Mapping[Node, bool] = self.assumed | dict.fromkeys(self._bounded, True)
-        if xp is np:
-            conditions = self.assumed
-            for shift, limit in self._limits.items():
-                bounds.assume(shift, -limit, limit)
-        whole = (xp.arange(self._tiles[1]) + 1) * self._config.block_n <= self._chain.n
-        inside = [bounds.is_always(condition, value) for condition, value in conditions.items()]
-        gains_nothing = [
+    def _static_bounds(self, blocks: Mapping[str, int], digits: Collection[str]) -> Intervals:
+        """Those that hold for any data whose shifts and products are within their bounds."""
+        bounds = Intervals(self._chain, blocks, digits, (), np)
+        for product in self.moderate:
+            bounds.assume(product, -_MODERATE, _MODERATE)
+        for shift, limit in self._limits.items():
+            bounds.assume(shift, -limit, limit)
+        return bounds
+
+    def _gains_nothing(self, bounds: Intervals) -> Values:
+        each = (
             bounds.vanishes(total.weight)
             if total.op == "add"
             else bounds.is_far_below(total.weight, self._slopes.get(total.weight, 1))
             for total in self._totals
-            if self._is_masked
-        ]
+        )
+        return functools.reduce(operator.and_, each, bool(self._totals))
+
+    def _hides(self, condition: Node, value: bool) -> bool:
+        """Whether a tile is skipped if `condition` has `value` all over it."""
+        bounds = self._static_bounds({"m": self._chain.m, "n": self._chain.n}, ())
+        bounds.assume(condition, value, value)
+        with np.errstate(all="ignore"):
+            return bool(np.all(self._gains_nothing(bounds)))
+
+    def _kinds(self, inputs: Sequence[jax.Array], xp: ModuleType) -> Values:
+        """0 for an edge tile, 1 for an interior one and 2 for one that is skipped."""
+        blocks = {"m": self._config.block_m, "n": self._config.block_n}
+        if xp is np:
+            bounds, conditions = self._static_bounds(blocks, self.digits), self.assumed
+        else:
+            bounds = Intervals(self._chain, blocks, self.digits, inputs, xp)
+            for product in self.moderate:
+                largest = _largest(product, Dense(self._chain.extents, inputs))
+                bounds.assume(product, -largest, largest)
+            conditions = self.assumed | dict.fromkeys(self._bounded, True)
+        whole = (xp.arange(self._tiles[1]) + 1) * self._config.block_n <= self._chain.n
+        inside = [bounds.is_always(condition, value) for condition, value in conditions.items()]
         interior = functools.reduce(operator.and_, inside, whole).astype(np.int32)
-        skipped = functools.reduce(operator.and_, gains_nothing) if gains_nothing else False
+        skipped = self._gains_nothing(bounds) if self._is_masked else False
         kinds = xp.where(skipped, np.int32(2), interior)
         if self.rows == 1 and kinds.ndim > 1:
             kinds = kinds.min(-2, keepdims=True)
@@ -134,12 +178,27 @@ class TileTable:
                     return jnp.asarray(_table(kinds, split, jnp, balance), I32)
             kinds = self._kinds((), np)
             table = jnp.asarray(_table(kinds, split, np), I32)
-        if not self._bounded:
-            return table
-        # The constant table holds if every shift is within its bound. If not, all tiles are edges.
         dense = Dense(self._chain.extents, inputs)
-        holds = functools.reduce(operator.and_, (dense(x).all() for x in self._bounded))
+        checks = [dense(x).all() for x in self._bounded]
+        checks += [_largest(product, dense) <= _MODERATE for product in self.moderate]
+        if not checks:
+            return table
+        # The constant table holds if all is within its bound. If not, all tiles are edges.
+        holds = functools.reduce(operator.and_, checks)
         return jnp.where(holds, table, jnp.asarray(_table(np.zeros_like(kinds), split, np), I32))
+
+
+def tile_table(chain: Chain, totals: Sequence[Total], config: ChainConfig) -> TileTable:
+    """It counts on moderate products if the further tiles that it then skips pay for the check."""
+    plain = TileTable(chain, totals, config)
+    scores = _exponents([total.weight for total in totals])
+    products = [x for x in find(scores, Inner) if not find((x.lhs, x.rhs), Inner)]
+    cost = len(products) * _SCORES_A_ROW * (1 / chain.m + 1 / chain.n)
+    has_fill = any(_MODERATE < abs(x.value) < math.inf for x in find(scores, Constant))
+    if not has_fill or plain.skipped_share + cost >= 1:
+        return plain
+    checking = TileTable(chain, totals, config, products)
+    return checking if checking.skipped_share > plain.skipped_share + cost else plain
 
 
 def _table(kinds: Values, split: int, xp: ModuleType, balance: bool = True) -> Values:

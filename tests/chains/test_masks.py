@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 
 import fusion
+from analysis.reasons import Refusal
 from fusion import oracle
 from pallas_kernels import chain_backends
 from pallas_kernels.chains import skipping
 from tests.support import harness
-from tests.support.attention import check, gap, masked, mix, mostly_triton, qkv, scores, tiling
+from tests.support.attention import (
+    causal,
+    check,
+    gap,
+    masked,
+    mix,
+    mostly_triton,
+    qkv,
+    scores,
+    tiling,
+)
 from tests.support.chain_pitfalls import CASES
 from tests.support.harness import on_each_backend
 
@@ -130,3 +141,75 @@ def test_a_dropout_mask_is_stored_as_booleans():
     assert [x.dtype for x in chain.gemm.inputs if x.size == 70 * 200] == [bool]
     result = harness.fused(attend, "triton")(*args)
     assert oracle.relative_difference(result, jax.jit(attend)(*args)) < 2e-2
+
+
+ADDED = {
+    "infinity": lambda s, keep: s + jnp.where(keep, 0, -jnp.inf),
+    "lowest_bf16": lambda s, keep: s + jnp.where(keep, 0, -3e38).astype(jnp.bfloat16),
+    "upper_triangle": lambda s, keep: s + jnp.triu(jnp.full((256, 256), -jnp.inf), 1),
+    "finite": lambda s, keep: s + jnp.where(keep, 0, -1e9),
+    "one_less_the_mask": lambda s, keep: s + (1 - keep.astype(s.dtype)) * -1e9,
+    "times_its_negation": lambda s, keep: s - 1e10 * ~keep,
+}
+
+
+@pytest.fixture
+def free_checks(monkeypatch):
+    """At these sizes, a check of the operands would cost more than it saves."""
+    monkeypatch.setattr(skipping, "_SCORES_A_ROW", 0)
+
+
+@pytest.mark.usefixtures("free_checks")
+@pytest.mark.parametrize("change", ADDED.values(), ids=ADDED)
+def test_an_added_mask_skips_the_tiles_that_a_select_does(change):
+    def fn(q, k, v):
+        return mix(jax.nn.softmax(change(scores(q, k), gap(q, k) >= 0)), v)
+
+    args = harness.arrays(qkv("", 256, 256, 16))
+    assert visited(fn, *args) == (4, 6)
+    check(fn, *args, backend="triton", block_m=64)
+
+
+def test_a_factor_of_zero_skips_tiles():
+    def fn(q, k, v):
+        return mix(jax.nn.sigmoid(scores(q, k)) * jnp.tri(256), v)
+
+    args = harness.arrays(qkv("", 256, 256, 16))
+    assert visited(fn, *args) == (4, 6)
+    check(fn, *args, backend="triton", block_m=64)
+
+
+@mostly_triton
+@pytest.mark.usefixtures("free_checks")
+@pytest.mark.parametrize("length", [None, 250], ids=["constant_table", "table_from_data"])
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_a_product_that_outweighs_an_added_fill_is_not_skipped(is_huge, length, backend):
+    def fn(q, k, v, n):
+        keep = (gap(q, k) >= 0) & (jnp.arange(256) < n if length else True)
+        weights = jax.nn.softmax(scores(q, k) + jnp.where(keep, 0, -1e9))
+        out, pull = jax.vjp(lambda v: mix(weights, v), v)
+        return out, pull(v)
+
+    q, k, v = map(jnp.asarray, harness.arrays(qkv("", 256, 256, 16)))
+    if is_huge:
+        q, k = q.at[3].set(2.0**15), k.at[200].set(2.0**15)
+    args = q, k, v, np.int32(length or 0)
+    out, _ = check(fn, *args, backend=backend, kernels=2, block_m=64).result
+    assert (out[3] == v[200]).all() == is_huge
+
+
+def test_operands_are_checked_only_where_the_skipped_tiles_pay_for_it():
+    def skipped(queries, keys):
+        def fn(q, k, v):
+            return mix(jax.nn.softmax(scores(q, k) - 1e9 * (gap(q, k) < 0)), v)
+
+        args = (jax.ShapeDtypeStruct((8, n, 64), jnp.bfloat16) for n in (queries, keys, keys))
+        return fusion.explain(fn, *args, backend="mosaic").fusions[0].skipped
+
+    assert skipped(4096, 4096) > 0.45 and skipped(16, 4096) == 0
+
+
+def test_blocks_cannot_share_a_single_tile_of_columns():
+    args = harness.arrays(qkv(t=5, s=60))
+    with tiling(block_n=64, split=2), pytest.raises(Refusal, match="2 blocks cannot share"):
+        harness.fused(causal, "triton")(*args)
