@@ -21,6 +21,7 @@ from analysis import dtypes
 _MOST_UNROLLED = 64
 _LONGEST_SUM = 8192  # That one block of XLA's takes.
 _ROWS_AT_ONCE = 8
+_MOST_JOINED = 1 << 22  # Sums. Joining those of several rows stores them twice.
 
 MISSING: list[str] = []
 """The private names that this release of JAX does not have where they were."""
@@ -153,8 +154,12 @@ def sum_of_generated(terms: jax.Array) -> jax.Array:
     loads. And XLA 0.11's autotuner passes it over: it would try an ordinary sum on Triton, with so
     large a tile that compiling takes minutes.
     """
-    # XLA would cut a very long axis at its square root, and store that many sums for each row.
     *rows, length = terms.shape
+    if math.prod(rows) > _MOST_JOINED:
+        return terms.sum(-1)
+    # Left to itself, XLA sums a transposed array by columns, in more shared memory than exists.
+    terms = with_layout_constraint(terms, Layout(tuple(range(terms.ndim))))
+    # It would cut a very long axis at its square root, and store that many sums for each row.
     sizes = range(_LONGEST_SUM, _LONGEST_SUM // 8, -1) if length > _LONGEST_SUM else ()
     stretches = terms.reshape(*rows, -1, next((n for n in sizes if length % n == 0), length))
     axis, count = rows.index(max(rows)), max(rows)

@@ -61,6 +61,7 @@ _RULES = {
     "dot_general": _scaling,
     "slice": _slice,
     "scatter": scatters.last_wins,
+    "scatter-sub": scatters.subtraction,
     **dict.fromkeys(nibbles.ENDINGS, nibbles.unpacked),
     **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
 }
@@ -70,7 +71,7 @@ _RULES = {
 AFTER_CHAINS = frozenset({"reduce_sum", *sums.ADDITIONS})
 BEFORE_CHAINS = frozenset({*_RULES, "sort", "scatter-add"}) - AFTER_CHAINS
 # The other rules help XLA too.
-_FOR_KERNELS = AFTER_CHAINS | {"gather", "scatter", *nibbles.ENDINGS}
+_FOR_KERNELS = AFTER_CHAINS | {"gather", "scatter", "scatter-sub", *nibbles.ENDINGS}
 
 
 def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHAINS) -> None:

@@ -1,4 +1,4 @@
-"""Settles which of a scatter's repeated indices wins, so that blocks may write in any order."""
+"""Restates scatters as those that blocks may make in any order: unique writes, and additions."""
 
 from __future__ import annotations
 
@@ -60,5 +60,17 @@ def last_wins(op: Op) -> Replacement:
             is_dropped = _is_replaced(places, count + 1) | (places == count)
             indices = jnp.where(is_dropped[:, None], -1, inside).reshape(indices.shape)
         return lax.scatter(base, indices, values, dims, unique_indices=True, mode="drop")
+
+    return scatter, op.inputs
+
+
+def subtraction(op: Op) -> Replacement:
+    """`x - y` is `x + -y`, signed zeros and wrapped integers included."""
+    if op.output.dtype not in updates.ADDED_TYPES or not follows_product(updates.update(op)):
+        return None
+    options = {name: op.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+
+    def scatter(base: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+        return lax.scatter_add(base, indices, -values, op.params["dimension_numbers"], **options)
 
     return scatter, op.inputs

@@ -16,7 +16,7 @@ from analysis.rules.movement import Coordinates, ElementAt, clamped
 
 ADDING = "scatter-add"
 NAMES = frozenset({"dynamic_update_slice", "scatter", ADDING})
-_ADDED_TYPES = (F32, BF16, F16, I32)
+ADDED_TYPES = (F32, BF16, F16, I32)
 
 
 def update(op: Op) -> Value:
@@ -33,7 +33,7 @@ def entries(op: Op) -> int:
 def obstacle(op: Op) -> Refusal | None:
     """Why no kernel can make this update, if none can."""
     if op.name == ADDING:
-        if op.output.dtype not in _ADDED_TYPES:
+        if op.output.dtype not in ADDED_TYPES:
             return Refusal(f"kernels have no atomic addition of {op.output.dtype} values")
         if compat.wants_determinism() and not op.params["unique_indices"]:
             return Refusal("it would need atomics, and XLA_FLAGS asks for repeatable results")

@@ -71,6 +71,10 @@ def outer(x, y):
     return jnp.einsum("bk,bn->bkn", x, y)
 
 
+def squares_by_dot(x, y):
+    return jax.vmap(lambda a: jax.vmap(lambda b: jnp.dot(a - b, a - b))(y))(x)
+
+
 def picked(x, w, which):
     return jax.vmap(lambda row, i: row @ w[i])(x, which)
 
@@ -286,6 +290,11 @@ KINDS = [
             lambda x, y, v: jax.vmap(lambda a: jnp.abs(a - y).sum(1))(x) @ v,
             "bf16[4,2]! bf16[5,2]! bf16[5]!",
         ),
+        "distances_by_dot": Law(
+            FEW_TERMS,
+            lambda x, y, v: squares_by_dot(x, y) @ v,
+            "f32[4,3]! f32[5,3]! f32[5]!",
+        ),
         "terms_first": Law(
             FEW_TERMS,
             lambda x, y, v: v @ jnp.minimum(x[:, :, None], y[:, None]).sum(0),
@@ -369,6 +378,28 @@ def test_a_shortcut_is_reported_and_takes_effect(name):
     assert effect in str(report) and effect in str(report.to_dict())
     compiled = h100.compile_for_h100(fusion.fuse(fn), *args)
     assert compiled.memory_analysis().temp_size_in_bytes <= mebibytes << 20
+
+
+def gaussians(x, y):
+    return jnp.exp(-((x[:, None] - y) ** 2).sum(-1))
+
+
+GENERATED = {
+    "from_the_left": lambda x, y, v: v @ gaussians(x, y),
+    "transposed": lambda x, y, v: gaussians(x, y).T @ v,
+    "spelt_twice": lambda x, y, v: gaussians(x, y) @ jnp.tanh(gaussians(x, y) @ v),
+    "a_middle_axis": lambda x, y, v: jnp.einsum("ijd,j->id", jnp.tanh(x[:, None] + y), v),
+    "by_dot": lambda x, y, v: jnp.exp(-squares_by_dot(x, y)) @ v,
+    "dots_alone": lambda x, y, v: jnp.exp(-squares_by_dot(x, y)).sum(1),
+}
+
+
+@harness.cross_compiles
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", GENERATED.values(), ids=GENERATED)
+def test_a_generated_matrix_is_not_stored_however_it_is_summed(fn):
+    compiled = h100.compile_for_h100(fusion.fuse(fn), f32(16384, 3), f32(16384, 3), f32(16384))
+    assert compiled.memory_analysis().temp_size_in_bytes <= 16 << 20
 
 
 NO_GAIN = {

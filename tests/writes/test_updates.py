@@ -105,6 +105,11 @@ SUMS = {
         "bf16[72,40] bf16[40,96] f32[40,96]",
         HOSTILE,
     ),
+    "subtracted": Case(
+        lambda x, w, t, keys: t.at[keys].subtract(wide(x, w)),
+        "bf16[72,40] bf16[40,96] f32[40,96]",
+        HOSTILE,
+    ),
     "16 bits": Case(
         lambda x, w, t, keys: t.at[keys].add(x @ w), "bf16[72,40] bf16[40,64] bf16[40,64]", HOSTILE
     ),

@@ -49,6 +49,7 @@ def saving_work(grouped_dot: lookups.GroupedDot) -> list[Shortcut]:
             thin.summed_outer_products,
             "this sum of outer products is one matrix product, unless a factor is extreme",
         ),
+        Shortcut(["dot_general"], thin.short_dots, "it is a multiplication and a short sum"),
         Shortcut(["reduce_sum"], thin.short_sum, "its few terms are added where the sum is used"),
     ]
 

@@ -86,6 +86,18 @@ def short_sum(op: Op) -> Replacement:
     return add, op.inputs
 
 
+def short_dots(op: Op) -> Replacement:
+    """Dot products of a few terms between generated vectors, as a `short_sum` of their products."""
+    if (product := Product.of(op)) is None or set(product.labels(0)) != set(product.labels(1)):
+        return None
+    if op.inputs[0].size > _MOST_TERMS * op.output.size or not feeds_product(op.output):
+        return None
+    if not all(map(_is_generated, op.inputs)):
+        return None
+    run = functools.partial(_multiply_and_sum, product, product.roles, Labelled.summed_to)
+    return run, op.inputs
+
+
 def matrix_vector(op: Op) -> Replacement:
     """Matrix-vector products are a multiplication and a sum, which fuse with the matrices' maker.
 
@@ -101,17 +113,35 @@ def matrix_vector(op: Op) -> Replacement:
         ops, leaves = cone(operand)
         is_gathered = any(o.name == "gather" and o.output.size == operand.size for o in ops)
         is_product = any(made_by(v, "dot_general") and v.size == operand.size for v in leaves)
-        if is_gathered or ((is_product or _is_generated(operand)) and set(operand.users) == {op}):
+        # Products of two vectors XLA runs as a multiplication and a sum by itself.
+        is_generated = vectors.size < operand.size and _is_generated(operand)
+        if is_gathered or ((is_product or is_generated) and set(operand.users) == {op}):
             matrices, transposes = history(operand, "transpose")
             roles = list(product.roles[side])
             for each in reversed(transposes):
                 roles = [roles[d] for d in np.argsort(each.params["permutation"])]
             labels = roles, product.roles[1 - side]
-            add = Labelled.summed_to if is_product else _sum_generated
-            add = _sum_gathered if is_gathered else add
-            run = functools.partial(_multiply_and_sum, product, labels, add)
-            return run, (matrices, vectors)
+            if is_gathered or is_product:
+                add = _sum_gathered if is_gathered else Labelled.summed_to
+                run = functools.partial(_multiply_and_sum, product, labels, add)
+                return run, (matrices, vectors)
+            run = functools.partial(_multiply_and_sum, product, labels, _sum_generated)
+            return _generating(matrices, vectors, run)
     return None
+
+
+def _generating(
+    matrices: Value, vectors: Value, run: Callable[[jax.Array, jax.Array], jax.Array]
+) -> Replacement:
+    """`run` on matrices of its own. XLA would merge those that are spelt twice, and store them."""
+    ops, leaves = cone(matrices)
+
+    def generate_and_run(*arrays: jax.Array) -> jax.Array:
+        *sources, vector = lax.optimization_barrier(arrays)
+        (generated,) = evaluate(ops, dict(zip(leaves, sources, strict=True)), [matrices])
+        return run(generated, vector)
+
+    return generate_and_run, (*leaves, vectors)
 
 
 def _sum_gathered(terms: Labelled, kept: Labels) -> Labelled:
