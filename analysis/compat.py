@@ -75,6 +75,11 @@ def register_checked_form(primitive: Primitive, checked: Callable[..., jax.Array
 REDUCED_AS_F16 = (dtypes.E4M3, dtypes.F4) if jax.__version_info__ < (0, 12, 1) else ()
 
 
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, in a layout that XLA may not change."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
 def sum_in_place(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """A sum over `axes` that XLA fuses with a gather that makes `x`.
 
@@ -83,7 +88,7 @@ def sum_in_place(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     if len(axes) == 1 and x.shape[axes[0]] <= _MOST_UNROLLED:  # Each thread adds up its own terms.
         first, *rest = (lax.index_in_dim(x, i, axes[0], False) for i in range(x.shape[axes[0]]))
         return sum(rest, first)
-    return lax.reduce_sum(with_layout_constraint(x, Layout(tuple(range(x.ndim)))), axes)
+    return lax.reduce_sum(row_major(x), axes)
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -158,7 +163,7 @@ def sum_of_generated(terms: jax.Array) -> jax.Array:
     if math.prod(rows) > _MOST_JOINED:
         return terms.sum(-1)
     # Left to itself, XLA sums a transposed array by columns, in more shared memory than exists.
-    terms = with_layout_constraint(terms, Layout(tuple(range(terms.ndim))))
+    terms = row_major(terms)
     # It would cut a very long axis at its square root, and store that many sums for each row.
     sizes = range(_LONGEST_SUM, _LONGEST_SUM // 8, -1) if length > _LONGEST_SUM else ()
     stretches = terms.reshape(*rows, -1, next((n for n in sizes if length % n == 0), length))

@@ -73,6 +73,19 @@ class Chained[T]:
         return isinstance(other, Chained) and self._key == other._key
 
 
+@dataclasses.dataclass(frozen=True)
+class Unchained:
+    """Why a plane is no chain. It `has_scores` if it is normalised, or larger than its operands."""
+
+    refusal: Refusal
+    has_scores: bool
+
+
+def _has_scores(plane: Plane) -> bool:
+    is_large = plane.seed.output.size > sum(value.size for value in plane.seed.inputs)
+    return is_large or any(sink.op.name == "reduce_max" for sink in plane.sinks)
+
+
 def _is_needed(value: Value, replaced: Collection[Op], loaded: Collection[Value]) -> bool:
     """Whether anything still reads `value` once the operations in `replaced` are gone."""
     pending, seen = [value], {value}
@@ -211,7 +224,7 @@ def _sort(graph: Graph, order: Order) -> None:
 
 def fuse_chains[T](
     graph: Graph, choose: Callable[[Family], Sequence[T]]
-) -> tuple[list[Chained[T]], dict[Op, Refusal]]:
+) -> tuple[list[Chained[T]], dict[Op, Unchained]]:
     """Rewrites `graph`, and returns its chains, and the products whose chain was refused.
 
     `choose` decides how each link of a family runs, or raises `Refusal`.
@@ -219,7 +232,7 @@ def fuse_chains[T](
     take_apart(graph)
     distribute(graph)
     sum_by_rows(graph)
-    order, chained, refused = Order(graph.ops), list[Chained[T]](), dict[Op, Refusal]()
+    order, chained, refused = Order(graph.ops), list[Chained[T]](), dict[Op, Unchained]()
     observed = Observed(graph.ops)
 
     def attempt(plane: Plane) -> None:
@@ -227,7 +240,7 @@ def fuse_chains[T](
             family = _family(plane, order, graph.witnessed, observed)
             choices = choose(family)
         except Refusal as refusal:
-            refused[plane.seed] = refusal.with_traceback(None)
+            refused[plane.seed] = Unchained(refusal.with_traceback(None), _has_scores(plane))
             return
         for link, choice in zip(family.links, choices, strict=True):
             chained.append(Chained(link, choice))

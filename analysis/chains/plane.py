@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from analysis.dtypes import BF16, F16, F32
+from analysis.grow.reader import Reader
+from analysis.idioms.matching import CAST, history
 from analysis.ir import pointers
 from analysis.ir.chain import MAX_WIDTH, along, short_axis
-from analysis.ir.index import coordinate, unflatten
+from analysis.ir.index import ZERO, coordinate, unflatten
+from analysis.ir.nodes import Node
 from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
 from analysis.rules import elementwise, movement, products, support
@@ -16,6 +19,8 @@ from analysis.rules.movement import Coordinates
 FLOATS = (F32, BF16, F16)
 REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max"}
 REGROUPINGS = frozenset({"reshape", "squeeze", "transpose", "broadcast_in_dim"})
+# An axis that is shorter than this fills no tile.
+TILE_ROWS = 64
 _MAX_VALUES = 256
 
 
@@ -158,12 +163,28 @@ class Plane:
             if len(pending) > _MAX_VALUES:
                 raise Refusal("too many operations follow it for one kernel")
 
+    def _repeats(self) -> list[Node]:
+        """Where a product has few rows, the loads of operands that repeat along its batch.
+
+        Heads that share a key then have a digit of their own, and can fill a tile's rows.
+        """
+        axes = products.axes(self.seed)
+        if self.before or min(map(axes.extent, "mn")) >= TILE_ROWS:
+            return []
+        place = dict.fromkeys("mnk", ZERO) | {"b": axes.join("b", self.at[self.seed.output])}
+        loads = []
+        for operand, roles in zip(self.seed.inputs, (axes.lhs, axes.rhs), strict=True):
+            source, steps = history(operand, CAST, *REGROUPINGS)
+            if source.size < operand.size and not any(map(support.obstacle, steps)):
+                loads.append(Reader(steps, lambda value: 0)(operand, axes.locate(roles, place)))
+        return loads
+
     def _split_digits(self) -> None:
         """Cuts an axis wherever a reshape does, so that every sink sums over whole digits."""
-        coordinates = tuple(self.at.values())
+        coordinates, repeats = tuple(self.at.values()), self._repeats()
         digits: dict[str, int] = {}
         for name, extent in self.digits.items():
-            sizes = pointers.digit_sizes(coordinates, name, extent)
+            sizes = pointers.digit_sizes((coordinates, repeats), name, extent)
             if sizes:
                 coordinates = pointers.as_digits(coordinates, name, sizes)
             digits |= {f"{name}{i}": size for i, size in enumerate(sizes)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from analysis.chains.plane import is_inner
+from analysis.chains.plane import TILE_ROWS, is_inner
 from analysis.chains.reading import ChainReader, Reading, as_type
 from analysis.dtypes import BF16, F32
 from analysis.grow.algebra import factor_scale
@@ -19,9 +19,6 @@ from analysis.program.graph import Op, Value
 from analysis.reasons import Refusal
 from analysis.rules import elementwise
 from analysis.rules.movement import Coordinates
-
-# An axis that is shorter than this fills no tile, and takes in other digits whatever it costs.
-_TILE = 64
 
 type Results = Mapping[Value, tuple[Node, Coordinates]]
 
@@ -37,7 +34,8 @@ def _merged(digits: Mapping[str, int], names: Collection[str], operands: object)
 
     while left:
         orders = [order for name in left for order in ([*axis, name], [name, *axis])]
-        is_short_axis = math.prod(digits[name] for name in axis) < _TILE
+        # An axis that fills no tile takes in other digits, whatever that costs.
+        is_short_axis = math.prod(digits[name] for name in axis) < TILE_ROWS
         order = next(filter(is_linear, orders), sorted(orders[0]) if is_short_axis else None)
         if order is None:
             break
@@ -65,7 +63,7 @@ def _axes(
         return math.prod(digits[name] for name in names)
 
     columns = max((names & over for names in own), key=size)
-    if size(columns) < _TILE and not any(total.values for total in totals):
+    if size(columns) < TILE_ROWS and not any(total.values for total in totals):
         # A sum over the batch and heads, if any: rows and columns both stay in the result.
         kept = [names - over for names in own]
         if min(map(size, kept)) > size(columns):
@@ -181,7 +179,7 @@ def shaped(
     written = substitute(rewrite(tuple(writes), oriented), renamed)
     m, n = (math.prod(digits[name] for name in axis) for axis in (rows, columns))
     if is_alone:
-        written = rewrite(written, _Prologues(reading, few_rows=m <= _TILE))
+        written = rewrite(written, _Prologues(reading, few_rows=m <= TILE_ROWS))
 
     inputs = reading.loaded(written)
     numbers = {reading.number(value): i for i, value in enumerate(inputs)}

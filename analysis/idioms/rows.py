@@ -117,18 +117,22 @@ def _label_axis(
 ) -> int | None:
     """The axis of `x` along which `indices` name one element of every row, in the rows' order."""
     rank = len(x.shape)
-    if rank < 2 or len(indexed) + len(batched) != rank or list(batched) != sorted(batched):
+    others = (size for axis, size in enumerate(x.shape) if axis not in (*indexed, *batched))
+    if rank < 2 or any(size > 1 for size in others) or list(batched) != sorted(batched):
         return None
     if len(indexed) == 1:
         return indexed[0] if indices.size * x.shape[indexed[0]] == x.size else None
-    joined = made_by(indices, "concatenate")  # x[arange(rows), labels]
-    if not joined or tuple(indexed) != (0, 1) or rank != 2:
+    joined = made_by(indices, "concatenate")  # x[arange(batch)[:, None], arange(rows), labels]
+    if not joined or tuple(indexed) != tuple(range(rank)):
         return None
-    if [piece.shape for piece in joined.inputs] != [(x.shape[0], 1)] * 2:
+    rows = x.shape[:-1]
+    if [piece.shape for piece in joined.inputs] != [(*rows, 1)] * rank:
         return None
-    ops, leaves = cone(rows := joined.inputs[0])
-    counts_rows = not leaves and np.array_equal(tabulate(ops, {}, rows), range(x.shape[0]))
-    return 1 if counts_rows and indices.shape == (x.shape[0], 2) else None
+    for piece, places in zip(joined.inputs, np.indices(rows), strict=False):
+        ops, leaves = cone(piece)
+        if leaves or not np.array_equal(tabulate(ops, {}, piece), places.ravel()):
+            return None
+    return rank - 1 if indices.shape == (*rows, rank) else None
 
 
 def _labelled(

@@ -16,7 +16,13 @@ from analysis.rules import elementwise, products
 REDUCTIONS = frozenset(
     {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin"}
 )
-_SUMS = ("reduce_sum", "dot_general")
+# The operations that may reduce the rows, each with how the results of its pieces combine.
+COMBINING = {
+    "reduce_sum": lax.add,
+    "dot_general": lax.add,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+}
 # The parameter that holds the sizes of an operation's result.
 _SIZES = {
     "broadcast_in_dim": "shape",
@@ -27,6 +33,17 @@ _SIZES = {
 
 # Axes with equal labels are cut together. One labelled None cannot be cut.
 type _Labels = Sequence[Hashable | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """`length` places from `start`. With no length it runs to the end, which differs by array."""
+
+    start: jax.Array | int
+    length: int | None
+
+    def length_of(self, cut: Cut) -> int:
+        return self.length or cut.extent - int(self.start)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,29 +58,29 @@ class Cut:
     extent: int
     inner: int
 
-    def shape(self, whole: Sequence[int], length: int) -> tuple[int, ...]:
-        """That of a piece of `length` out of `extent`."""
-        return (*whole[: self.axis], self.outer * length * self.inner, *whole[self.axis + 1 :])
+    def shape(self, whole: Sequence[int], piece: Piece) -> tuple[int, ...]:
+        size = self.outer * piece.length_of(self) * self.inner
+        return (*whole[: self.axis], size, *whole[self.axis + 1 :])
 
     def _unmerged(self, x: jax.Array) -> jax.Array:
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
         return x if self.outer == 1 else x.reshape(*before, self.outer, -1, *after)
 
-    def read(self, whole: jax.Array, start: jax.Array | int, length: int) -> jax.Array:
-        piece = lax.dynamic_slice_in_dim(
+    def read(self, whole: jax.Array, piece: Piece) -> jax.Array:
+        part = lax.dynamic_slice_in_dim(
             self._unmerged(whole),
-            start * self.inner,
-            length * self.inner,
+            piece.start * self.inner,
+            piece.length_of(self) * self.inner,
             self.axis + (self.outer > 1),
             allow_negative_indices=False,
         )
-        return piece.reshape(self.shape(whole.shape, length))
+        return part.reshape(self.shape(whole.shape, piece))
 
-    def write(self, whole: jax.Array, piece: jax.Array, start: jax.Array | int) -> jax.Array:
+    def write(self, whole: jax.Array, part: jax.Array, piece: Piece) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(
             self._unmerged(whole),
-            self._unmerged(piece),
-            start * self.inner,
+            self._unmerged(part),
+            piece.start * self.inner,
             self.axis + (self.outer > 1),
             allow_negative_indices=False,
         ).reshape(whole.shape)
@@ -133,7 +150,7 @@ def _labels(op: Op) -> list[_Labels]:
             return alike([a for a in first if any(params["padding_config"][a])])
         case "gather":
             return _indexing_labels(op)
-        case "scatter-add":
+        case "scatter" | "scatter-add":
             labels = _indexing_labels(op)
             return [*labels, labels[0]]
         case name if name in elementwise.NAMES and len(values[0].shape) <= len(result):
@@ -150,14 +167,27 @@ def _reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut:
     raise Refusal("a reshape splits the rows")
 
 
+def _moves_only_the_end(op: Op, axis: int) -> bool:
+    """Whether `op` drops or adds the last places of `axis`, as a shift to the next token does."""
+    if op.name == "pad":
+        before, _, between = op.params["padding_config"][axis]
+        return not (before or between)
+    if op.name == "slice":
+        strides = op.params["strides"]
+        return not op.params["start_indices"][axis] and (not strides or strides[axis] == 1)
+    return False
+
+
 def passed(op: Op, place: int, cut: Cut) -> list[Cut | None]:
     """The cuts of the operands and then the results of `op`, if the one at `place` has `cut`.
 
-    An operand with none is read whole. A result with none is the sum of its pieces.
+    An operand with none is read whole. A result with none combines those of its pieces.
     """
     values = (*op.inputs, *op.outputs)
     if op.name == "reshape" and op.params["dimensions"] is None:
         return [_reshaped(cut, values[place].shape, value.shape) for value in values]
+    if cut.outer == cut.inner == 1 and _moves_only_the_end(op, cut.axis):
+        return [Cut(cut.axis, 1, v.shape[cut.axis], 1) if v.shape else None for v in values]
     labels = _labels(op)
     label, size = labels[place][cut.axis], values[place].shape[cut.axis]
 
@@ -167,16 +197,20 @@ def passed(op: Op, place: int, cut: Cut) -> list[Cut | None]:
         return dataclasses.replace(cut, axis=axis)
 
     cuts = list(map(cut_of, values, labels))
-    if label is None or (cuts[-1] is None and op.name not in _SUMS):
+    if label is None or (cuts[-1] is None and op.name not in COMBINING):
         raise Refusal(f"{op.name} mixes the rows")
     return cuts
 
 
-def resized(op: Op, cuts: Sequence[Cut | None], length: int) -> Mapping[str, object]:
-    """The parameters of `op` on a piece of `length`."""
+def resized(op: Op, cuts: Sequence[Cut | None], piece: Piece) -> Mapping[str, object]:
+    """The parameters of `op` on one piece."""
+    if op.name == "pad" and (old := cuts[0]) and (new := cuts[-1]):
+        config = list(op.params["padding_config"])
+        config[new.axis] = 0, piece.length_of(new) - piece.length_of(old), 0
+        return {"padding_config": tuple(config)}
     name, cut = ("slice_sizes", cuts[0]) if op.name == "gather" else (_SIZES.get(op.name), cuts[-1])
     if name is None or cut is None:
         return op.params
     if op.name == "gather" and cut.axis in op.params["dimension_numbers"].operand_batching_dims:
         return op.params
-    return {**op.params, name: cut.shape(op.params[name], length)}
+    return {**op.params, name: cut.shape(op.params[name], piece)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 import jax
@@ -39,25 +38,29 @@ def _loop(section: Section, axis: int) -> tuple[Loop, int]:
     width = statistic.inputs[0].size // statistic.output.size
     carried = sum(op.output.size for op in section.ops if cuts[op][-1] is None)
     # A piece that is much smaller than the sums beside it would save little more.
-    budget = max(min(PIECE, whole.size // _LEAST_SAVING), FEWEST_ROWS * width, carried)
+    fewest = FEWEST_ROWS * width // max(section.kept, 1)
+    budget = max(min(PIECE, whole.size // _LEAST_SAVING), fewest, carried)
     unit = whole.size // extent
     length = max(budget // unit, 1)
     aligned = _TILE_ROWS // math.gcd(_TILE_ROWS, max(unit // width, 1))
     if length > aligned:
         length -= length % aligned
-    if 2 * length > extent:
+    loop = Loop(section, cuts, length)
+    if 2 * length > extent or loop.steps < 1:
         raise Refusal("it has too few rows")
-    return Loop(section, cuts, extent, length), max(length * unit - budget, 0)
+    return loop, max(max(length, loop.rest) * unit - budget, 0)
 
 
 def _best_loop(section: Section) -> Loop:
-    loops = []
+    loops, refusals = [], []
     for axis, size in enumerate(section.seed.output.shape):
         if size > 1:
-            with contextlib.suppress(Refusal):
+            try:
                 loops.append(_loop(section, axis))
+            except Refusal as refusal:
+                refusals.append(refusal)
     if not loops:
-        raise Refusal("no axis can be cut")
+        raise refusals[0]  # The first axis is one of rows, as the words come last.
     return min(loops, key=lambda found: (found[1], found[0].count))[0]
 
 
@@ -82,13 +85,15 @@ def _substitute(graph: Graph, loop: Loop) -> None:
     graph.prune()
 
 
-def run_in_pieces(graph: Graph) -> list[Reason]:
-    """Rewrites `graph`, and says which products now run in pieces."""
-    taken = []
+def run_in_pieces(graph: Graph) -> tuple[list[Reason], dict[Op, Refusal]]:
+    """Rewrites `graph`, and says which products now run in pieces, and why others cannot."""
+    taken, refused = [], {}
     for seed in list(filter(_is_huge, graph.ops)):
-        if not seed.dead:
-            with contextlib.suppress(Refusal):
-                _substitute(graph, loop := _best_loop(around(seed, graph.ops)))
+        try:
+            if not seed.dead and (section := around(seed, graph.ops)):
+                _substitute(graph, loop := _best_loop(section))
                 effect = f"it runs in {loop.count} pieces of rows, so it is never stored whole"
                 taken.append(Reason(seed.name, str(seed), seed.line, effect))
-    return taken
+        except Refusal as refusal:
+            refused[seed] = refusal.with_traceback(None)
+    return taken, refused

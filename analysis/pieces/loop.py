@@ -6,12 +6,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from analysis import compat, dtypes
 from analysis.chains.reading import ends_in_16_bits
 from analysis.dtypes import BF16, F16, F32, DType
 from analysis.idioms.matching import CAST, history
-from analysis.pieces.cuts import Cut, resized
+from analysis.pieces.cuts import COMBINING, Cut, Piece, resized
 from analysis.pieces.section import Cuts, Section
 from analysis.program.graph import Op, Value, evaluate
 
@@ -27,25 +29,38 @@ def _holds_bf16(value: Value) -> bool:
     return source.dtype == BF16 and all(op.output.dtype in (BF16, F32) for op in steps)
 
 
-def _positions(iota: Value, cut: Cut, start: jax.Array | int, length: int) -> jax.Array:
+def _positions(iota: Value, cut: Cut, piece: Piece) -> jax.Array:
     """A piece of an iota that counts along the cut, and so does not start at zero."""
     whole = lax.iota(iota.dtype, iota.shape[cut.axis])
-    piece = dataclasses.replace(cut, axis=0).read(whole, start, length)
-    return lax.broadcast_in_dim(piece, cut.shape(iota.shape, length), [cut.axis])
+    part = dataclasses.replace(cut, axis=0).read(whole, piece)
+    return lax.broadcast_in_dim(part, cut.shape(iota.shape, piece), [cut.axis])
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """`section` in pieces of `length` along an axis of size `extent`."""
+    """`section` in pieces of `length` along one axis, and a last piece with what is left."""
 
     section: Section
     cuts: Cuts
-    extent: int
     length: int
 
     @property
+    def extents(self) -> set[int]:
+        """Those of the axis in all the arrays. A slice or a pad of its end makes them differ."""
+        return {cut.extent for cuts in self.cuts.values() for cut in cuts if cut}
+
+    @property
+    def steps(self) -> int:
+        """The whole pieces. If the ends differ, they leave some of every array to the last."""
+        return (min(self.extents) - (len(self.extents) > 1)) // self.length
+
+    @property
+    def rest(self) -> int:
+        return max(self.extents) - self.steps * self.length
+
+    @property
     def count(self) -> int:
-        return -(-self.extent // self.length)
+        return self.steps + bool(self.rest)
 
     def _may_narrow(self, op: Op) -> bool:
         """The contract lets an f32 cotangent enter a product as bf16 if the result has 16 bits."""
@@ -57,8 +72,8 @@ class Loop:
             for weights, other in (op.inputs, op.inputs[::-1])
         )
 
-    def _apply(self, op: Op, operands: list[jax.Array], length: int) -> list[jax.Array]:
-        params = resized(op, self.cuts[op], length)
+    def _apply(self, op: Op, operands: list[jax.Array], piece: Piece) -> list[jax.Array]:
+        params = resized(op, self.cuts[op], piece)
         if self._may_narrow(op):
             operands = [x.astype(BF16) for x in operands]
             params = {**params, "preferred_element_type": op.output.dtype}
@@ -72,46 +87,53 @@ class Loop:
         return evaluate([on_piece], dict(zip(inputs, operands, strict=True)), op.outputs)
 
     def _with_piece(
-        self,
-        whole: dict[Value, jax.Array],
-        so_far: list[jax.Array],
-        start: jax.Array | int,
-        length: int,
+        self, whole: dict[Value, jax.Array], so_far: list[jax.Array], piece: Piece
     ) -> list[jax.Array]:
         """The results `so_far`, with those of one more piece."""
         made: dict[Value, jax.Array] = {}
         for op in self.section.ops:
             along = self.cuts[op][-1]
             if op.name == "iota" and along and along.axis == op.params["dimension"]:
-                made[op.output] = _positions(op.output, along, start, length)
+                made[op.output] = _positions(op.output, along, piece)
                 continue
             operands = []
             for value, cut in zip(op.inputs, self.cuts[op], strict=False):
                 array = made.get(value, whole.get(value, value.constant))
-                operands.append(cut.read(array, start, length) if cut and value in whole else array)
-            made.update(zip(op.outputs, self._apply(op, operands, length), strict=True))
+                operands.append(cut.read(array, piece) if cut and value in whole else array)
+            made.update(zip(op.outputs, self._apply(op, operands, piece), strict=True))
         results = []
         for value, old in zip(self.section.results, so_far, strict=True):
-            cut = self.cuts[value.op][-1] if value.op else None
-            results.append(cut.write(old, made[value], start) if cut else old + made[value])
+            assert value.op is not None
+            if cut := self.cuts[value.op][-1]:
+                results.append(cut.write(old, made[value], piece))
+            else:
+                results.append(COMBINING[value.op.name](old, made[value]))
         return results
+
+    def _initial(self, value: Value) -> jax.Array:
+        assert value.op is not None
+        if self.cuts[value.op][-1]:
+            return jnp.zeros(value.shape, value.dtype)
+        dtype = _sum_type(value)
+        if COMBINING[value.op.name] is lax.add:
+            return jnp.zeros(value.shape, dtype)
+        least, most = (-np.inf, np.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
+        return jnp.full(value.shape, least if value.op.name == "reduce_max" else most, dtype)
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         whole = dict(zip(self.section.operands, operands, strict=True))
         results = self.section.results
-        so_far = [
-            jnp.zeros(v.shape, v.dtype if v.op and self.cuts[v.op][-1] else _sum_type(v))
-            for v in results
-        ]
-        steps, rest = divmod(self.extent, self.length)
-        if rest:  # The loop waits for this piece, so the two never hold memory at once.
-            so_far = self._with_piece(whole, so_far, steps * self.length, rest)
+        so_far = list(map(self._initial, results))
+        if self.rest:  # The loop waits for this piece, so the two never hold memory at once.
+            so_far = self._with_piece(whole, so_far, Piece(self.steps * self.length, None))
 
         def step(state: _State, _: None) -> tuple[_State, None]:
             number, so_far = state
-            start = number * self.length
-            return (number + 1, self._with_piece(whole, so_far, start, self.length)), None
+            piece = Piece(number * self.length, self.length)
+            return (number + 1, self._with_piece(whole, so_far, piece)), None
 
         first = jnp.zeros((), jnp.int32), so_far
-        (_, so_far), _ = lax.scan(step, first, length=steps)
-        return [x.astype(value.dtype) for x, value in zip(so_far, results, strict=True)]
+        (_, so_far), _ = lax.scan(step, first, length=self.steps)
+        # If a result is transposed later, XLA would carry it so, and transpose it twice a piece.
+        finished = zip(map(compat.row_major, so_far), results, strict=True)
+        return [x.astype(value.dtype) for x, value in finished]

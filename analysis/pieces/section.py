@@ -58,6 +58,12 @@ class Section:
         return [v for v in made if v.returned or not inside.issuperset(v.users)]
 
     @property
+    def kept(self) -> int:
+        """How many huge arrays wait for the statistic: the logits, and under a cap its tanh too."""
+        before = _preceding(self.ops, [self.statistic])
+        return sum(v.op in before and not before.issuperset(v.users) for v in self.huge)
+
+    @property
     def operands(self) -> list[Value]:
         inside = set(self.ops)
         read = (value for op in self.ops for value in op.inputs)
@@ -89,8 +95,11 @@ def _is_filled(value: Value, user: Op) -> bool:
     return spread is not None and not spread.inputs[0].shape and value.shape == user.output.shape
 
 
-def around(seed: Op, ops: Sequence[Op]) -> Section:
-    """The section of `ops` around a product. Raises `Refusal` if a loop would save nothing."""
+def around(seed: Op, ops: Sequence[Op]) -> Section | None:
+    """The section of `ops` around a product, or None if a loop would save nothing.
+
+    Raises `Refusal` if it would, but there can be none.
+    """
 
     def is_large(value: Value) -> bool:
         return isinstance(value.size, int) and 2 * value.size > seed.output.size
@@ -106,17 +115,17 @@ def around(seed: Op, ops: Sequence[Op]) -> Section:
             for value in stemming.intersection((*op.inputs, *op.outputs)) - huge:
                 huge.add(value)
                 pending += filter(None, (value.op, *value.users))
-    if any(value.returned for value in huge):
-        raise Refusal("its result is needed whole")
     if not any(op.name == "dot_general" and not huge.isdisjoint(op.inputs) for op in core):
-        raise Refusal("no product reads it, so one kernel can reduce it as it is made")
-    inside = following(ops, core) & _preceding(ops, core)
-    if any(op.name in products.NAMES for op in inside - core):
-        raise Refusal("other layers lie between its uses")
+        return None  # One kernel can reduce it as it is made.
     reductions = (op for op in ops if op in core and op.name in REDUCTIONS)
     needed = _preceding(ops, [value.op for value in huge if value.op])
     if (statistic := next((op for op in reductions if op in needed), None)) is None:
-        raise Refusal("it is not normalised, so kernels pass over it only once")
+        return None  # It is not normalised, so kernels pass over it only once.
+    if any(value.returned for value in huge):
+        raise Refusal("its result is needed whole")
+    inside = following(ops, core) & _preceding(ops, core)
+    if any(op.name in products.NAMES for op in inside - core):
+        raise Refusal("other layers lie between its uses")
     copied: set[Op] = set()
     for op in reversed(ops):
         if op in inside or op in copied:

@@ -7,7 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import gc
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -18,20 +18,19 @@ from analysis.grow.driver import Fused, fuse_products, leave_products
 from analysis.grow.observed import observe
 from analysis.idioms.shortcuts import driver as shortcuts
 from analysis.pieces.driver import run_in_pieces
-from analysis.program.graph import REGION, Graph, Op, transparent_body
+from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
-from analysis.rules import products
 from fusion import failures
 from fusion.options import Options
 from fusion.plan import layouts, loop_chains, overall, scans
 from fusion.plan.chains import ChainChoice, ChainChooser
 from fusion.plan.chooser import Choice, Chooser
+from fusion.plan.missed import Missed
 from fusion.plan.referee import Referee
 from fusion.primitives.grouped import grouped_dot
 from fusion.targets import Target
 
 _PROGRAM: contextvars.ContextVar[core.Jaxpr] = contextvars.ContextVar("program")
-_NO_CHAIN = "{}; the product starts no chain, since {}"
 
 
 @contextlib.contextmanager
@@ -58,36 +57,6 @@ class Plan:
     @property
     def changes_program(self) -> bool:
         return bool(self.fused or self.chains or self.shortcuts)
-
-
-def _makes_scores(product: Op) -> bool:
-    return product.output.size > sum(value.size for value in product.inputs)
-
-
-def _with_reasons(fused: Fused[Choice], unchained: Mapping[Op, Refusal]) -> Fused[Choice]:
-    """A fusion that stops at the next product, with why the two are not one chain."""
-    refusal = unchained.get(fused.product)
-    later = [op for op, _ in fused.stops if set(op.outputs).isdisjoint(fused.inputs)]
-    reasons = {op: refusal for op in later if refusal and op.name in products.NAMES}
-    if refusal and later and not reasons and _makes_scores(fused.product):
-        # A softmax stands between the two, so the kernel stops before the next product.
-        own = dict(fused.stops)[later[0]]
-        reasons[later[0]] = Refusal(_NO_CHAIN.format(own.why, refusal.why), refusal.remedy)
-    stops = tuple((op, reasons.get(op, why)) for op, why in fused.stops)
-    return dataclasses.replace(fused, stops=stops)
-
-
-def _declined_with_reasons(
-    declined: Sequence[Reason], unchained: Mapping[Op, Refusal]
-) -> list[Reason]:
-    """A product left to XLA whose result is scores, with why it starts no chain either."""
-    refusals = {(str(op), op.line): why for op, why in unchained.items() if _makes_scores(op)}
-    found = []
-    for reason in declined:
-        refusal = refusals.get((reason.operation, reason.source))
-        why = _NO_CHAIN.format(reason.why, refusal.why) if refusal else reason.why
-        found.append(dataclasses.replace(reason, why=why))
-    return found
 
 
 @contextlib.contextmanager
@@ -150,7 +119,7 @@ def make_plan(
         chains, unchained = fuse_chains(
             graph, failures.refusing("planning a chain", options, choose_chains)
         )
-        looped = run_in_pieces(graph) if is_auto else []
+        looped, whole = run_in_pieces(graph) if is_auto else ([], {})
         idioms.restate(graph, idioms.AFTER_CHAINS)
         taken += shortcuts.take(graph, saving_memory)
         layouts.sink_transpositions(graph)
@@ -158,8 +127,8 @@ def make_plan(
         guarded = failures.refusing("planning a product", options, choose)
         given = [graph.inputs[i] for i in donated]
         fused, declined = fuse_products(graph, guarded, decided, given)
-        fused = [_with_reasons(x, unchained) for x in fused]
-        declined = _declined_with_reasons(declined, unchained)
+        missed = Missed(unchained, whole)
+        fused, declined = list(map(missed.of_kernel, fused)), missed.of_declined(declined)
         plan = Plan(graph, fused, declined, taken + looped, chains, bool(looped))
         if taken and not (fused or chains or looped):  # The idioms only serve kernels.
             graph, taken = shortened()

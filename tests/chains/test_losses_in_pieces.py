@@ -74,6 +74,15 @@ def shifted(x, w, labels):
     return cross_entropy(logits(x, w)[:, :-1], labels[:, 1:]).mean()
 
 
+def capped_and_shifted_by_five(x, w, labels):
+    z = jnp.tanh(logits(x, w))[:, :-5].reshape(-1, WORDS)
+    return (cross_entropy(z, labels[:, 5:].ravel()) * jnp.arange(len(z))).mean()
+
+
+def without_the_first(x, w, labels):
+    return cross_entropy(logits(x, w)[:, 1:], labels[:, 1:]).mean()
+
+
 def distilled(x, w, labels):
     teacher = lax.stop_gradient(jax.nn.softmax(logits(x[::-1], w)))
     return optax.softmax_cross_entropy(logits(x, w), teacher).mean()
@@ -82,6 +91,20 @@ def distilled(x, w, labels):
 def with_accuracy(x, w, labels):
     z = logits(x, w)
     return cross_entropy(z, labels).mean() + (z.argmax(-1) == labels).mean()
+
+
+def indexed_by_batch_and_time(x, w, labels):
+    logs = jax.nn.log_softmax(logits(x, w))
+    return -logs[jnp.arange(BATCH)[:, None], jnp.arange(TIME), labels].mean()
+
+
+def with_padded_words(x, w, labels):
+    return cross_entropy(logits(x, w).at[..., -7:].set(-1e9), labels % (WORDS - 7)).mean()
+
+
+def with_extremes(x, w, labels):
+    z = logits(x, w)
+    return cross_entropy(z, labels).mean() + lax.stop_gradient(z.max() - (z + 99).min())
 
 
 def paired_by_position(x, w, labels):
@@ -99,6 +122,7 @@ def paired_across_the_batch(x, w, labels):
 LOSSES = [
     *(by_hand, ignoring, capped_with_bias_and_z_loss, focal),
     *(paired_by_position, paired_across_the_batch),
+    *(indexed_by_batch_and_time, with_padded_words, with_extremes),
     *(
         pytest.param(loss, marks=pytest.mark.slow)
         for loss in (plain, smoothed, tied, shifted, distilled, with_accuracy)
@@ -120,7 +144,7 @@ def in_pieces(fn, *args):
     """The rewritten function, and what was said of it."""
     graph = Graph(jax.make_jaxpr(fn)(*args))
     idioms.restate(graph, idioms.BEFORE_CHAINS)
-    taken = driver.run_in_pieces(graph)
+    taken, _ = driver.run_in_pieces(graph)
 
     def run(*arrays):
         return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)
@@ -145,6 +169,17 @@ def test_a_loss_keeps_its_gradients_and_has_no_logits(small_budget, loss):
     run, taken = in_pieces(step(loss), *args)
     assert len(taken) == 1
     assert largest_stored(jax.make_jaxpr(run)(*args)) <= BATCH * TIME * WORDS // 2
+    expected = jax.tree.leaves(jax.jit(step(loss))(*args))
+    for ours, theirs in zip(jax.jit(run)(*args), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("rows", [(1, 64), (1, 65), (1, 70), (2, 40)])
+@pytest.mark.parametrize("loss", [plain, shifted, capped_and_shifted_by_five])
+def test_long_sequences_are_cut_along_time(small_budget, loss, rows):
+    args = arguments(F32, rows=rows)
+    run, _ = in_pieces(step(loss), *args)
+    assert largest_stored(jax.make_jaxpr(run)(*args)) <= math.prod(rows) * WORDS // 3
     expected = jax.tree.leaves(jax.jit(step(loss))(*args))
     for ours, theirs in zip(jax.jit(run)(*args), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
@@ -209,6 +244,12 @@ def test_each_shard_of_a_mesh_runs_its_own_loop():
         np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
 
 
+def test_the_report_says_why_logits_are_stored_whole():
+    shapes = ((1, 16384, 1024), BF16), ((1024, 151936), BF16), ((1, 16384), jnp.int32)
+    report = fusion.explain(step(without_the_first), *(jax.ShapeDtypeStruct(*s) for s in shapes))
+    assert "does not run in pieces, since slice mixes the rows" in report.details()
+
+
 def test_small_logits_are_stored_whole():
     assert not in_pieces(step(plain), *arguments(F32))[1]
 
@@ -237,3 +278,5 @@ def test_ten_gigabytes_of_logits_need_under_two(fused):
     fn = fused(functools.partial(fusion.fuse, measure=False))
     compiled = h100.compile_for_h100(fn, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     assert compiled.memory_analysis().temp_size_in_bytes <= 2**31
+    in_loops, _, _ = compiled.as_text().partition("ENTRY")
+    assert "input_transpose_fusion" not in in_loops
