@@ -146,8 +146,20 @@ class Reading:
                 found += {v.op for v in each.inputs if v.op and v.op not in found}
         return True
 
+    def _serves_only_scores(self, op: Op) -> bool:
+        """Whether `op` is as large as the scores, and nothing but they can see its result."""
+        found = [op]
+        for each in found:
+            is_own = each.name in support.RECOMPUTABLE and each.output.size == self.plane.size
+            if not is_own or each.output.returned or len(found) > _MAX_DEPTH:
+                return False
+            outside = (x for x in each.output.users if self.plane.at.keys().isdisjoint(x.outputs))
+            found += [x for x in dict.fromkeys(outside) if x not in found]
+        return True
+
     def may_compute(self, op: Op) -> bool:
-        return self._observed.may_repeat(op) or not self._is_foreign(op)
+        is_safe = self._observed.may_repeat(op) or self._serves_only_scores(op)
+        return is_safe or not self._is_foreign(op)
 
     def must_round(self, op: Op) -> bool:
         is_cast = op.name == "convert_element_type"

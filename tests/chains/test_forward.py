@@ -283,3 +283,22 @@ def test_a_slice_of_everything_after_a_chain():
         return jnp.tanh(jax.lax.slice(out, (0, 0), out.shape))
 
     check(fn, qkv(t=70, d=16), backend="triton")
+
+
+@mostly_triton
+def test_heads_that_repeat_a_key_fill_the_rows_in_decoding(backend):
+    def fn(q, k, v):
+        return mix(jax.nn.softmax(scores(q, jnp.repeat(k, 4, 1))), jnp.repeat(v, 4, 1))
+
+    run = check(fn, "bf16[3,8,1,32] bf16[3,2,150,32] bf16[3,2,150,32]", backend=backend)
+    assert run.kernel.gemm.m == 4
+
+
+@mostly_triton
+def test_a_bias_that_only_the_scores_read_is_not_stored(backend):
+    def fn(q, k, v, row_terms, column_terms):
+        bias = 0.3 * (row_terms[..., None] + column_terms[:, None])
+        return mix(jax.nn.softmax(scores(q, k) - bias), v)
+
+    run = check(fn, qkv("2,", d=16) + " f32[2,70] f32[2,150]", backend=backend)
+    assert max(array.size for array in run.kernel.gemm.inputs) < 70 * 150
