@@ -20,7 +20,17 @@ from analysis.rules import elementwise, products, reductions, support
 from pallas_kernels.cost import timing
 from pallas_kernels.device import Device
 
-_VIEWS = frozenset({"reshape", "squeeze", "stop_gradient", "name", "pvary", "sharding_constraint"})
+_VIEWS = frozenset(
+    {
+        "reshape",
+        "squeeze",
+        "stop_gradient",
+        "name",
+        "pvary",
+        "sharding_constraint",
+        "layout_constraint",
+    }
+)
 _WINDOWS = frozenset({"slice", "dynamic_slice", "gather"})
 _REDUCTIONS = frozenset({*reductions.KINDS, "reduce"})
 _IN_PLACE = frozenset({"dynamic_update_slice", "scatter", "scatter-add"})

@@ -44,7 +44,7 @@ _WORTH_SORTING = 1024
 # products within this bound, and then checks that from their operands.
 _MODERATE = 2.0**26
 # Reading a row of an operand for that takes about as long as this many of its scores.
-_SCORES_A_ROW = 128
+SCORES_A_ROW = 128
 
 
 def _loads_beside_products(roots: Sequence[Node]) -> list[Load]:
@@ -132,7 +132,7 @@ class TileTable:
             else bounds.is_far_below(total.weight, self._slopes.get(total.weight, 1))
             for total in self._totals
         )
-        return functools.reduce(operator.and_, each, bool(self._totals))
+        return functools.reduce(operator.and_, each, np.asarray(bool(self._totals)))
 
     def _hides(self, condition: Node, value: bool) -> bool:
         """Whether a tile is skipped if `condition` has `value` all over it."""
@@ -193,7 +193,7 @@ def tile_table(chain: Chain, totals: Sequence[Total], config: ChainConfig) -> Ti
     plain = TileTable(chain, totals, config)
     scores = _exponents([total.weight for total in totals])
     products = [x for x in find(scores, Inner) if not find((x.lhs, x.rhs), Inner)]
-    cost = len(products) * _SCORES_A_ROW * (1 / chain.m + 1 / chain.n)
+    cost = len(products) * SCORES_A_ROW * (1 / chain.m + 1 / chain.n)
     has_fill = any(_MODERATE < abs(x.value) < math.inf for x in find(scores, Constant))
     if not has_fill or plain.skipped_share + cost >= 1:
         return plain

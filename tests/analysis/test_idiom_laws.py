@@ -138,6 +138,24 @@ LAWS = {
     "label_by_reversed_rows": Law(
         lambda x, i: scores(x)[jnp.arange(3)[::-1], i], "f32[3,4] s32[3]", keeps="gather"
     ),
+    "label_in_a_batch_of_one": Law(
+        lambda x, i: jnp.take_along_axis(scores(x)[None], i[..., None], 2),
+        "f32[3,4] s32[1,3]",
+        "gather",
+    ),
+    "label_by_batch_and_time": Law(
+        lambda x, i: scores(x).reshape(2, 2, 3)[jnp.arange(2)[:, None], jnp.arange(2), i],
+        "f32[4,3] s32[2,2]",
+        "gather",
+    ),
+    "label_by_time_and_batch": Law(
+        lambda x, i: scores(x).reshape(2, 2, 3)[jnp.arange(2), jnp.arange(2)[:, None], i],
+        "f32[4,3] s32[2,2]",
+        keeps="gather",
+    ),
+    "subtraction_by_key": Law(
+        lambda x, t, i: t.at[i].subtract(scores(x)), "f32[1,4] f32[3,4] s32[1]", "scatter-sub"
+    ),
     "pairs_that_count_to_the_rows": Law(
         lambda x, i: by_pairs(x, jnp.concatenate([jnp.arange(4).reshape(2, 2), i])),
         "f32[4,4] s32[2,2]",

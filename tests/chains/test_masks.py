@@ -156,7 +156,7 @@ ADDED = {
 @pytest.fixture
 def free_checks(monkeypatch):
     """At these sizes, a check of the operands would cost more than it saves."""
-    monkeypatch.setattr(skipping, "_SCORES_A_ROW", 0)
+    monkeypatch.setattr(skipping, "SCORES_A_ROW", 0)
 
 
 @pytest.mark.usefixtures("free_checks")

@@ -153,11 +153,11 @@ def _changed_scores(b: Builder, axes: Axes, s: Value) -> Value:
 
 def _filled(b: Builder, s: Value, keep: Value) -> Value:
     lowest = "jnp.finfo({0}.dtype).min"
-    large = "-3e4" if s.dtype == "f16" else "-1e30"
+    large = "-3e4" if s.dtype == "f16" else b.pick(("-1e30", "-1e9"))
     fill = {"infinite_fill": "-jnp.inf", "lowest_fill": lowest, "finite_fill": large}[
         b.option({"infinite_fill": 4, "lowest_fill": 2, "finite_fill": 2})
     ]
-    if b.chance(20) and (s.dtype != "f16" or fill != lowest):
+    if b.chance(35) and (s.dtype != "f16" or fill != lowest):
         b.features.add("additive_mask")
         return b.let(f"{{0}} + jnp.where({{1}}, 0, {fill}).astype({s.dtype})", s, keep)
     return b.let(

@@ -14,6 +14,7 @@ import numpy as np
 import fusion
 from analysis.idioms.shortcuts import lookups, ranking, selections, thin
 from fusion.plan import chooser
+from pallas_kernels.chains import skipping
 from tests.random_programs.subject import AXIS, Program, unchanged
 from tests.random_programs.widened import widened
 
@@ -77,6 +78,7 @@ def _choosing(backend: str, seed: int):
         chooser.choose_with((parts_picker if backend == "auto" else tiling_picker)(seed)),
         mock.patch.object(selections, "LEAST_GAIN", 0),
         mock.patch.object(ranking, "LEAST_GAIN", 0),
+        mock.patch.object(skipping, "SCORES_A_ROW", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
         mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
     ):

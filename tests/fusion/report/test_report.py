@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import re
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -15,7 +16,7 @@ from jax import lax
 
 import fusion
 from benchmarks.workloads import steps
-from fusion.plan import chooser
+from fusion.plan import chains, chooser
 from fusion.report import text
 from tests.fusion.report.test_views import Page
 from tests.support.h100 import compile_for_h100
@@ -313,3 +314,13 @@ def test_scores_that_xla_keeps_say_why_they_are_no_chain():
     with chooser.choose_with(lambda ranked: next(c for c in ranked if c.config is None)):
         first, _ = fusion.explain(hard_attention, *args, device="h100", measure=False).declined
     assert "no chain, since its result is compared with its own maximum" in first.why
+
+
+def test_decoding_says_why_it_is_no_chain_though_its_scores_are_few():
+    def decode(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    args = (jax.ShapeDtypeStruct((rows, 128), jnp.bfloat16) for rows in (2, 8192, 8192))
+    with mock.patch.object(chains, "_MARGIN", 0):
+        report = fusion.explain(decode, *args, device="h100", measure=False)
+    assert "starts no chain, since as one chain it is expected to take" in report.details()
