@@ -296,9 +296,10 @@ def test_heads_that_repeat_a_key_fill_the_rows_in_decoding(backend):
 
 @mostly_triton
 def test_a_bias_that_only_the_scores_read_is_not_stored(backend):
-    def fn(q, k, v, row_terms, column_terms):
-        bias = 0.3 * (row_terms[..., None] + column_terms[:, None])
+    def fn(q, k, v):
+        rows, columns = (jnp.square(x.astype(F32)).sum(-1) for x in (q, k))
+        bias = 0.03 * (rows[..., None] + columns[:, None])
         return mix(jax.nn.softmax(scores(q, k) - bias), v)
 
-    run = check(fn, qkv("2,", d=16) + " f32[2,70] f32[2,150]", backend=backend)
+    run = check(fn, qkv("2,"), backend=backend)
     assert max(array.size for array in run.kernel.gemm.inputs) < 70 * 150
