@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 
 from analysis import dtypes
-from analysis.dtypes import BF16, BOOL, F16
+from analysis.dtypes import BF16, BOOL, F16, F32
 from analysis.program.graph import Graph, Op, Value
 from analysis.rules import elementwise, movement, reductions, support
 
@@ -145,6 +145,10 @@ class Observed:
             and not _is_exact(op)
         )
 
+    def _may_contract(self, op: Op) -> bool:
+        """Whether XLA might repeat an f32 product that it stores, inside a multiply-add."""
+        return op.name in _PRODUCTS and op.output.dtype == F32 and not self.may_repeat(op)
+
     def pin(
         self,
         graph: Graph,
@@ -161,7 +165,7 @@ class Observed:
                 continue
             if _is_exact(op):
                 reached.update(_floats(op.inputs))
-            elif self.must_round(op) and (pin := _pin(op, may_widen)):
+            elif (self.must_round(op) or self._may_contract(op)) and (pin := _pin(op, may_widen)):
                 pins[op] = pin
                 self._values.update(_floats(step.output for step in pin))
         graph.ops = [each for op in graph.ops for each in (op, *pins.get(op, ()))]
@@ -179,10 +183,10 @@ def _pin(op: Op, may_widen: Callable[[Op], bool]) -> list[Op]:
     pinned.users, value.users = users, [user for user in value.users if not may_widen(user)]
     info = jnp.finfo(value.dtype)
     params = {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
-    if value.dtype != F16 or op.name not in _PRODUCTS:
+    if value.dtype == BF16 or op.name not in _PRODUCTS:
         return [op.derive(lax.reduce_precision_p, params, [value], pinned)]
-    # XLA computes f16 natively, so that rounding is no instruction, and LLVM may join the product
-    # with a later sum in one multiply-add. It cannot across a select, here of another NaN for NaN.
+    # XLA computes f16 and f32 natively, so that rounding is no instruction, and LLVM may join the
+    # product with a later sum in a multiply-add. It cannot across a select, here of -NaN for NaN.
     rounded, negated = Value.of(value.aval), Value.of(value.aval)
     is_nan = Value.of(value.aval.update(dtype=BOOL, weak_type=False))
     return [

@@ -196,3 +196,18 @@ def test_one_addition_is_rebuilt_for_the_backward_pass(dtype):
     args = arrays(f"{dtype}[9,32] {dtype}[11,32] {dtype}[32,8]")
     kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(layer, *args)[1], *args))
     assert sum(x.size for x in kept) == sum(x.size for x in args)
+
+
+SHARP = {
+    "scaled": lambda s: s * 4.1e6,
+    "divided": lambda s: s / 7e-7,
+    "squared": lambda s: (s * 2e3) ** 2,
+}
+
+
+@pytest.mark.parametrize("scale", SHARP.values(), ids=SHARP)
+def test_xla_joins_no_stored_f32_product_with_the_shift_of_its_softmax(scale):
+    def fn(s):
+        return jax.nn.softmax(scale(s)) @ jnp.ones((48, 8))
+
+    np.testing.assert_allclose(run(fuse(fn), "f32[64,48]"), 1, atol=2e-3)
