@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from analysis.program.graph import Op, Value, evaluate
+from analysis.program.graph import Op, Value, bind_off_mesh
 from analysis.rules import products, support
 
 type Replacement = tuple[Callable[..., jax.Array | Sequence[jax.Array]], Sequence[Value]] | None
@@ -19,11 +19,9 @@ CAST = "convert_element_type"
 
 
 def is_plain(op: Op) -> bool:
-    """Rules leave alone what is empty, symbolic or spread over devices."""
+    """Rules leave alone what is empty, symbolic or sharded."""
     return all(
-        all(isinstance(size, int) and size for size in v.shape)
-        and v.shape == v.aval.shape
-        and not v.aval.mat.varying
+        all(isinstance(size, int) and size for size in v.shape) and v.shape == v.aval.shape
         for v in op.inputs
     )
 
@@ -82,10 +80,22 @@ def spelling(op: Op, args: Sequence[Value]) -> list[Op]:
 
 
 def tabulate(ops: Sequence[Op], given: Mapping[Value, np.ndarray], value: Value) -> np.ndarray:
-    """Evaluates a small integer computation now."""
-    with jax.ensure_compile_time_eval():
-        run = jax.jit(lambda *xs: evaluate(ops, dict(zip(given, xs, strict=True)), [value])[0])
-        return np.asarray(run(*given.values())).ravel()
+    """Evaluates a small integer computation now, on no mesh."""
+
+    def run(*arrays: jax.Array) -> jax.Array:
+        known = dict(zip(given, arrays, strict=True))
+
+        def read(v: Value) -> jax.Array:  # A literal has its mesh in its type.
+            return known[v] if v in known else jnp.asarray(np.array(v.constant, v.dtype))
+
+        for op in ops:
+            results = bind_off_mesh(op, list(map(read, op.inputs)))
+            known = dict(zip(op.outputs, results, strict=True)) | known
+        return read(value)
+
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(no_mesh):
+        return np.asarray(jax.jit(run)(*given.values())).ravel()
 
 
 def is_positive_zero(value: Value) -> bool:

@@ -17,7 +17,7 @@ from analysis.ir.index import Index, coordinate
 from analysis.ir.nodes import Apply, Constant, Node, Position
 from analysis.program.graph import Op, Value
 
-_MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "gather", "stop_gradient")
+_MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "gather", "stop_gradient", "pvary")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,13 +112,13 @@ class Loop:
 
     def _initial(self, value: Value) -> jax.Array:
         assert value.op is not None
-        if self.cuts[value.op][-1]:
-            return jnp.zeros(value.shape, value.dtype)
-        dtype = _sum_type(value)
-        if COMBINING[value.op.name] is lax.add:
-            return jnp.zeros(value.shape, dtype)
-        least, most = (-np.inf, np.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
-        return jnp.full(value.shape, least if value.op.name == "reduce_max" else most, dtype)
+        is_combined = self.cuts[value.op][-1] is None
+        dtype, start = _sum_type(value) if is_combined else value.dtype, 0.0
+        if is_combined and COMBINING[value.op.name] is not lax.add:
+            least, most = (-np.inf, np.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
+            start = least if value.op.name == "reduce_max" else most
+        filled = jnp.full(value.shape, start, dtype)
+        return lax.pcast(filled, tuple(value.aval.mat.varying), to="varying")
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
         whole = dict(zip(self.section.operands, operands, strict=True))

@@ -306,6 +306,21 @@ def _slices(op: Op, pieces: Sequence[tuple[int, int]]) -> Iterator[Op]:
             yield op.derive(lax.slice_p, params, [whole], result)
 
 
+def bind_off_mesh(op: Op, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Applies an operation to one device's shards, as if they were whole arrays."""
+    if op.name == "pvary":
+        return operands
+    params = dict(op.params)
+    params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+    if op.output.shape != op.output.aval.shape:
+        sizes = params.keys() & {"shape", "new_sizes", "slice_sizes"}
+        params |= dict.fromkeys(sizes, op.output.shape)
+        if op.name == "slice":
+            params["limit_indices"] = tuple(map(min, params["limit_indices"], op.inputs[0].shape))
+    results = op.primitive.bind(*operands, **op.primitive.get_bind_params(params))
+    return results if op.primitive.multiple_results else [results]
+
+
 def evaluate(
     ops: Iterable[Op], known: dict[Value, jax.Array], wanted: Sequence[Value]
 ) -> list[jax.Array]:

@@ -17,7 +17,7 @@ import numpy as np
 from analysis.grow import reuse
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.site import is_fusible_by_xla
-from analysis.program.graph import Graph, Op, Value
+from analysis.program.graph import Graph, Op, Value, bind_off_mesh
 from analysis.rules import products, support
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
 
@@ -125,20 +125,9 @@ def _is_literal(value: Value) -> bool:
 
 
 def _bind(op: Op, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Applies an operation to one device's shards, as if they were whole arrays."""
-    if op.name == "pvary":
-        return operands
     if op.primitive is grouped_dot_p:  # As itself it would get a kernel, even outside `fuse`.
         return [grouped_dot_reference(*operands, **op.params)]
-    params = dict(op.params)
-    params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
-    if op.output.shape != op.output.aval.shape:
-        sizes = params.keys() & {"shape", "new_sizes", "slice_sizes"}
-        params |= dict.fromkeys(sizes, op.output.shape)
-        if op.name == "slice":
-            params["limit_indices"] = tuple(map(min, params["limit_indices"], op.inputs[0].shape))
-    results = op.primitive.bind(*operands, **op.primitive.get_bind_params(params))
-    return results if op.primitive.multiple_results else [results]
+    return bind_off_mesh(op, operands)
 
 
 class Excerpt:

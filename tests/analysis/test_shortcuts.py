@@ -1,6 +1,5 @@
 """Each shortcut is an identity, fires where it pays and nowhere else, and saves what it should."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,28 +14,17 @@ from hypothesis import strategies as st
 from jax import lax
 
 import fusion
-from analysis.idioms.shortcuts import driver, lookups, narrowing, ranking, selections, thin
+from analysis.idioms.shortcuts import driver, narrowing, ranking
 from analysis.idioms.shortcuts.labelled import contract
 from analysis.program.graph import Graph, evaluate
 from fusion.primitives.grouped import grouped_dot
 from tests.support import h100, harness
-from tests.support.laws import assert_equal, drawn, lawful
+from tests.support.laws import assert_equal, at_any_size, drawn, lawful
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 SELECTED, LOOKUP, GROUPED = "only these elements", "makes it a gather", "one grouped product"
 OUTER, ONE_PRODUCT, FUSED = "sums nothing", "is one matrix product", "need not be stored"
 RANKED, FEW_TERMS = "the best groups computed again", "its few terms are added"
-
-
-@contextlib.contextmanager
-def at_any_size():
-    with (
-        mock.patch.object(selections, "LEAST_GAIN", 0),
-        mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
-        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
-        mock.patch.multiple(ranking, LEAST_GAIN=0, GROUP_SIZES=(2,), LONGEST_SORT=8),
-    ):
-        yield
 
 
 def assert_taken(taken, effect):

@@ -13,6 +13,7 @@ from jax import lax
 
 import fusion
 from analysis import idioms
+from analysis.chains import plane
 from analysis.pieces import driver
 from analysis.program.graph import Graph, evaluate
 from fusion import oracle
@@ -240,6 +241,30 @@ def test_each_shard_of_a_mesh_runs_its_own_loop():
     fused = jax.jit(fusion.fuse(step(plain), interpret=not ON_GPU)).lower(*placed)
     assert "1100x1064" not in fused.as_text() and "2200x1064" not in fused.as_text()
     results = fused.compile()(*placed), jax.jit(step(plain))(*args)
+    for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
+
+
+def test_a_loss_inside_a_shard_map_runs_in_pieces():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "rows")
+
+    def local(x, w, labels):
+        return lax.pmean(by_hand(x, w, labels), "rows")
+
+    rows = jax.P("rows")
+    mapped = jax.shard_map(
+        step(local),
+        mesh=mesh,
+        in_specs=(rows, jax.P(), rows),
+        out_specs=(jax.P(), (rows, jax.P())),
+    )
+    args = arguments(F32, width=4, rows=(4, TIME))
+    with (
+        mock.patch.multiple(driver, HUGE=2000, PIECE=16 * WORDS, FEWEST_ROWS=1),
+        mock.patch.object(plane, "MAX_WIDTH", 1),  # Or a chain would hold these narrow products.
+    ):
+        assert "pieces of rows" in fusion.explain(mapped, *args).shortcuts[0].why
+        results = jax.jit(fusion.fuse(mapped, interpret=not ON_GPU))(*args), jax.jit(mapped)(*args)
     for ours, theirs in zip(*map(jax.tree.leaves, results), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-3 * np.abs(theirs).max())
 

@@ -202,7 +202,7 @@ def _on_a_mesh(b: Builder, p: Program, mesh: str) -> Program:
 
     anyhow = [b.pick((None, *even_axes(x))) for x in p.args]
     leading = [
-        0 if 0 in even_axes(x) and x.shape[0] == p.args[0].shape[0] else None for x in p.args
+        0 if 0 in even_axes(x) and x.shape[:1] == p.args[0].shape[:1] else None for x in p.args
     ]
     nowhere = [None] * len(p.args)
     axis_type = AxisType.Auto if mesh == "automatic_mesh" else AxisType.Explicit

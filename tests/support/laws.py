@@ -1,7 +1,9 @@
 """Hostile inputs for laws: infinities, the lowest float, signed zeros, ties and masked rows."""
 
+import contextlib
 import math
 import re
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from analysis import dtypes
+from analysis.idioms.shortcuts import lookups, ranking, selections, thin
 
 lawful = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
@@ -57,3 +60,15 @@ def assert_equal(got, want, rtol=0, signed_zeros=True):
     if signed_zeros:
         zeros = (got == 0) & (want == 0)
         np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
+
+
+@contextlib.contextmanager
+def at_any_size():
+    """Lets the shortcuts fire on small arrays."""
+    with (
+        mock.patch.object(selections, "LEAST_GAIN", 0),
+        mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
+        mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
+        mock.patch.multiple(ranking, LEAST_GAIN=0, GROUP_SIZES=(2,), LONGEST_SORT=8),
+    ):
+        yield
