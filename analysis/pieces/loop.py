@@ -11,7 +11,7 @@ from jax import lax
 
 from analysis import compat, dtypes
 from analysis.chains.reading import ends_in_16_bits
-from analysis.dtypes import BF16, F16, F32, DType
+from analysis.dtypes import BF16, F32, DType
 from analysis.idioms.matching import CAST, history
 from analysis.pieces.cuts import COMBINING, Cut, Piece, resized
 from analysis.pieces.section import Cuts, Section
@@ -20,8 +20,13 @@ from analysis.program.graph import Op, Value, evaluate
 type _State = tuple[jax.Array, list[jax.Array]]  # The number of a piece, and the results so far.
 
 
+def _is_float(dtype: DType) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
 def _sum_type(value: Value) -> DType:
-    return F32 if value.dtype in (BF16, F16) else value.dtype
+    """That in which pieces combine. Some narrow floats have no infinity to start a maximum from."""
+    return F32 if _is_float(value.dtype) and value.dtype.itemsize < 4 else value.dtype
 
 
 def _holds_bf16(value: Value) -> bool:
@@ -115,7 +120,7 @@ class Loop:
         is_combined = self.cuts[value.op][-1] is None
         dtype, start = _sum_type(value) if is_combined else value.dtype, 0.0
         if is_combined and COMBINING[value.op.name] is not lax.add:
-            least, most = (-np.inf, np.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)
+            least, most = (-np.inf, np.inf) if _is_float(dtype) else dtypes.limits(dtype)
             start = least if value.op.name == "reduce_max" else most
         filled = jnp.full(value.shape, start, dtype)
         return lax.pcast(filled, tuple(value.aval.mat.varying), to="varying")

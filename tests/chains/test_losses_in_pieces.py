@@ -105,7 +105,9 @@ def with_padded_words(x, w, labels):
 
 def with_extremes(x, w, labels):
     z = logits(x, w)
-    return cross_entropy(z, labels).mean() + lax.stop_gradient(z.max() - (z + 99).min())
+    seen = lax.stop_gradient(z)
+    extremes = seen.max() - (seen + 99).min() + seen.astype(jnp.float8_e4m3fn).max().astype(F32)
+    return cross_entropy(z, labels).mean() + extremes
 
 
 def paired_by_position(x, w, labels):
