@@ -70,6 +70,7 @@ class Intervals:
         extents = {**chain.batch_digits, **chain.outer_digits, "m": chain.m, "n": chain.n}
         self._dense = Dense(extents, inputs, xp)
         self._known: dict[Node, Bounds] = {}
+        self._vanishing: dict[Node, Values] = {}
 
     def _between(self, lo: ArrayLike, hi: ArrayLike) -> Bounds:
         shape = [1] * (len(self._digits) + 2)
@@ -178,6 +179,11 @@ class Intervals:
 
     def vanishes(self, weight: Node) -> Values:
         """Where a weight is zero, or would be but for an infinity or a NaN in another factor."""
+        if weight not in self._vanishing:  # Derivatives share their terms many times over.
+            self._vanishing[weight] = self._vanishes(weight)
+        return self._vanishing[weight]
+
+    def _vanishes(self, weight: Node) -> Values:
         match weight:
             case Decay(_, value, slope):
                 return self.is_far_below(value, slope)

@@ -1,5 +1,7 @@
 """Which tiles a chain skips, and that skipping them changes nothing."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from analysis.reasons import Refusal
 from fusion import oracle
 from pallas_kernels import chain_backends
 from pallas_kernels.chains import skipping
+from pallas_kernels.chains.intervals import Intervals
 from tests.support import harness
 from tests.support.attention import (
     causal,
@@ -213,3 +216,16 @@ def test_blocks_cannot_share_a_single_tile_of_columns():
     args = harness.arrays(qkv(t=5, s=60))
     with tiling(block_n=64, split=2), pytest.raises(Refusal, match="2 blocks cannot share"):
         harness.fused(causal, "triton")(*args)
+
+
+def test_each_shared_term_of_a_weight_is_bounded_once():
+    def fn(q, k, v):
+        weights = scores(q, k) * jnp.tri(256)
+        for _ in range(12):
+            weights = weights + 0.1 * weights
+        return mix(weights, v)
+
+    spy = mock.patch.object(Intervals, "_vanishes", autospec=True, side_effect=Intervals._vanishes)
+    with spy as calls:
+        assert visited(fn, *harness.arrays(qkv("", 256, 256, 16))) == (4, 6)
+    assert calls.call_count < 2**12
