@@ -22,7 +22,7 @@ from benchmarks.cases import Case, Contender, Task
 from benchmarks.pool import Record
 from benchmarks.results import BASELINE
 from fusion import oracle, stopwatch, targets
-from fusion.plan.planner import Plan
+from fusion.plan.drafts import Plan
 from fusion.plan.record import recording
 from fusion.report.explaining import report_of
 from fusion.tuning import comparison

@@ -22,7 +22,8 @@ from fusion.hook.survey import Survey
 from fusion.meshes import regions, runs
 from fusion.options import ENABLED, KernelBuildWarning, Options, plain_jit
 from fusion.plan import record
-from fusion.plan.planner import Plan, collecting_later, make_plan, within
+from fusion.plan.drafts import Plan
+from fusion.plan.planner import collecting_later, make_plan, within
 from fusion.region import primitive
 from pallas_kernels import assembly
 from pallas_kernels.device import H100

@@ -1,5 +1,6 @@
 """Which products get a kernel, and which kernel."""
 
-from fusion.plan.planner import Plan, make_plan
+from fusion.plan.drafts import Plan
+from fusion.plan.planner import make_plan
 
 __all__ = ["Plan", "make_plan"]

@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import dataclasses
-import functools
 import gc
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator
 
 from jax.extend import core
 
-from analysis import idioms
-from analysis.chains.driver import Chained, fuse_chains
-from analysis.grow.driver import Fused, fuse_products, leave_products
-from analysis.grow.observed import observe
-from analysis.idioms.shortcuts import driver as shortcuts
-from analysis.pieces.driver import run_in_pieces
-from analysis.program.graph import REGION, Graph, transparent_body
-from analysis.reasons import Reason, Refusal
+from analysis.grow.driver import leave_products
+from analysis.reasons import Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import layouts, loop_chains, overall, scans
-from fusion.plan.chains import ChainChoice, ChainChooser
-from fusion.plan.chooser import Choice, Chooser
-from fusion.plan.missed import Missed
+from fusion.plan import overall
+from fusion.plan.drafts import Decisions, Drafter, Plan, as_written
+from fusion.plan.lookahead import Lookahead
 from fusion.plan.referee import Referee
-from fusion.primitives.grouped import grouped_dot
 from fusion.targets import Target
 
 _PROGRAM: contextvars.ContextVar[core.Jaxpr] = contextvars.ContextVar("program")
@@ -41,22 +30,6 @@ def within(program: core.Jaxpr) -> Iterator[None]:
         yield
     finally:
         _PROGRAM.reset(token)
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A graph with its fusions in place. Bodies of loops and branches have plans of their own."""
-
-    graph: Graph
-    fused: list[Fused[Choice]]
-    declined: list[Reason]
-    shortcuts: Sequence[Reason] = ()
-    chains: Sequence[Chained[ChainChoice]] = ()
-    has_pieces: bool = False
-
-    @property
-    def changes_program(self) -> bool:
-        return bool(self.fused or self.chains or self.shortcuts)
 
 
 @contextlib.contextmanager
@@ -80,7 +53,7 @@ def make_plan(
     jaxpr: core.Jaxpr,
     options: Options,
     target: Target,
-    decisions: dict[Hashable, Any] | None = None,
+    decisions: Decisions | None = None,
     donated: Collection[int] = (),
 ) -> Plan:
     """Plans a jaxpr, timing its choices if `options` and the GPU allow.
@@ -91,73 +64,34 @@ def make_plan(
     """
     known = {} if decisions is None else decisions
 
-    def inline(eqn: core.JaxprEqn) -> core.Jaxpr | None:
-        if eqn.primitive.name == REGION:  # One with other options keeps them.
-            return eqn.params["call_jaxpr"] if eqn.params["options"] == options else None
-        return transparent_body(eqn)
-
     def left_to_xla(refusal: Refusal) -> Plan:
-        graph = Graph(jaxpr, inline)
+        graph = as_written(jaxpr, options)
         return Plan(graph, [], leave_products(graph, refusal))
-
-    # A back end that is asked for by name runs each product as it is written.
-    is_auto = options.backend == "auto"
-    saving_work = shortcuts.saving_work(grouped_dot) if is_auto else ()
-    saving_memory = shortcuts.SAVING_MEMORY if is_auto else ()
-
-    def shortened() -> tuple[Graph, list[Reason]]:
-        graph = Graph(jaxpr, inline)
-        loop_chains.keep_scores_inside(graph, inline)
-        scans.read_in_place(graph, inline)
-        return graph, shortcuts.take(graph, saving_work)
-
-    def draft(chain_chooser: ChainChooser, chooser: Chooser, decided: dict[Hashable, Any]) -> Plan:
-        graph, taken = shortened()
-        observe(graph)  # Scores that are spelt twice must be one value before a chain takes either.
-        idioms.restate(graph, idioms.BEFORE_CHAINS)
-        choose_chains = functools.partial(chain_chooser.choose, graph)
-        chains, unchained = fuse_chains(
-            graph, failures.refusing("planning a chain", options, choose_chains)
-        )
-        looped, whole = run_in_pieces(graph) if is_auto else ([], {})
-        idioms.restate(graph, idioms.AFTER_CHAINS)
-        taken += shortcuts.take(graph, saving_memory)
-        layouts.sink_transpositions(graph)
-        choose = functools.partial(chooser.choose, graph)
-        guarded = failures.refusing("planning a product", options, choose)
-        given = [graph.inputs[i] for i in donated]
-        fused, declined = fuse_products(graph, guarded, decided, given)
-        missed = Missed(unchained, whole)
-        fused, declined = list(map(missed.of_kernel, fused)), missed.of_declined(declined)
-        plan = Plan(graph, fused, declined, taken + looped, chains, bool(looped))
-        if taken and not (fused or chains or looped):  # The idioms only serve kernels.
-            graph, taken = shortened()
-            taken += shortcuts.take(graph, saving_memory)
-            return Plan(graph, [], plan.declined, shortcuts=taken)
-        return plan
 
     def planned() -> Plan:
         with contextlib.closing(Referee(options, target.device, donated)) as referee:
             return refereed(referee)
 
     def refereed(referee: Referee) -> Plan:
-        chooser = Chooser(options, target.device, referee)
-        chain_chooser = ChainChooser(options, target.device, referee)
+        drafter = Drafter(jaxpr, options, target.device, referee)
+        lookahead = Lookahead(jaxpr, options, target.device, referee)
         # A draft guesses where it has no times yet. What a trial then changes can leave a later
         # product with other work to absorb, and so with a new question.
         while True:
             decided = dict(known)
-            plan = draft(chain_chooser, chooser, decided)
+            plan = drafter.draft(decided)
             objection = None
             is_settled = (
                 options.strict or plan.has_pieces or referee.is_idle or referee.has_questions
             )
             if (plan.fused or plan.chains) and not is_settled:
                 brief = overall.is_brief(_PROGRAM.get(jaxpr), target.device)
-                plain = Graph(jaxpr, inline)
+                plain = as_written(jaxpr, options)
                 objection = overall.objection(
                     referee, plain, plan.graph, plan.fused, plan.chains, brief
                 )
+            if referee.has_asked:
+                lookahead.ask(plan.graph, dict(decided))
             if not referee.has_questions:
                 known.update(decided)
                 return left_to_xla(objection) if objection else plan

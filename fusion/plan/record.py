@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-from fusion.plan.planner import Plan
+from fusion.plan.drafts import Plan
 
 _PLANS: contextvars.ContextVar[list[Plan]] = contextvars.ContextVar("plans")
 

@@ -8,6 +8,7 @@ then has all open questions measured together, and plans again.
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import warnings
@@ -75,6 +76,17 @@ class _Question:
     what: str
     trial: Trial
     seconds: float
+    asker: Referee
+
+
+@dataclasses.dataclass
+class _Docket:
+    """What the referees of a jaxpr and of its bodies share."""
+
+    open: dict[str, _Question] = dataclasses.field(default_factory=dict)
+    verdicts: dict[str, Verdict] = dataclasses.field(default_factory=dict)
+    runner: Runner | None = None
+    rounds: int = 0
 
 
 class Referee:
@@ -90,14 +102,18 @@ class Referee:
         self.donated = donated
         self._gpu = tuning_cache.gpu_name(device, options.interpret)
         self._timer = targets.timer(device, options)
-        self._open: dict[str, _Question] = {}
-        self._verdicts: dict[str, Verdict] = {}
+        self._docket = _Docket()
         self._budget = _KERNEL_BUDGET
-        self._runner: Runner | None = None
         is_off = options.measure is False or options.backend != "auto"
         self.idle = Verdict(unmeasured="measuring is off" if is_off else "its GPU is not present")
         has_times = self._timer or consensus.is_needed() or tuning_cache.has_trials(self._gpu)
         self.is_idle = is_off or not has_times
+
+    def for_body(self, donated: Collection[int]) -> Referee:
+        """A referee for a body inside this jaxpr. `measure` answers the questions of both."""
+        referee = copy.copy(self)
+        referee.donated, referee._budget = donated, _KERNEL_BUDGET
+        return referee
 
     @property
     def on_gpu(self) -> bool:
@@ -106,13 +122,18 @@ class Referee:
 
     @property
     def has_questions(self) -> bool:
-        return bool(self._open)
+        return bool(self._docket.open)
+
+    @property
+    def has_asked(self) -> bool:
+        """Whether it has needed any trial, as it does not with a warm cache."""
+        return self.has_questions or self._docket.rounds > 0
 
     def close(self) -> None:
         """Drops the questions that are still open, and ends the threads that compile for them."""
-        if self._runner:
-            self._runner.close()
-        self._runner, self._open = None, {}
+        if self._docket.runner:
+            self._docket.runner.close()
+        self._docket.runner, self._docket.open = None, {}
 
     def recall(self, graph: Graph, ops: Collection[Op], key: str) -> Verdict | None:
         """What `judge` would say, if a trial has settled it."""
@@ -120,9 +141,11 @@ class Referee:
         if self.is_idle or consensus.is_needed() or not all(map(is_portable, ops)):
             return None
         key = f"{key}-{self._excerpt(graph, ops).digest}"
-        if key not in self._verdicts and (times := tuning_cache.lookup_trial(key, self._gpu)):
+        if key not in self._docket.verdicts and (
+            times := tuning_cache.lookup_trial(key, self._gpu)
+        ):
             self._settle(key, Verdict(times))
-        return self._verdicts.get(key)
+        return self._docket.verdicts.get(key)
 
     def _excerpt(self, graph: Graph, ops: Collection[Op]) -> Excerpt:
         return Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
@@ -161,9 +184,9 @@ class Referee:
         if len(excerpt.inputs) > _MOST_INPUTS and len(ops) < len(graph.ops):
             return Verdict(unmeasured=f"with its neighbours it reads {len(excerpt.inputs)} arrays")
         key = f"{key}-{excerpt.digest}" + "-host" * with_host
-        if key not in self._verdicts and key not in self._open:
+        if key not in self._docket.verdicts and key not in self._docket.open:
             if known := consensus.settled(self._question(key)):
-                self._verdicts[key] = Verdict(**known)
+                self._docket.verdicts[key] = Verdict(**known)
             elif times := tuning_cache.lookup_trial(key, self._gpu):
                 self._settle(key, Verdict(times))
             elif self._timer is None:
@@ -176,30 +199,39 @@ class Referee:
                     return Verdict(unmeasured="no kernel for it can exist")
                 for alternative in few:
                     excerpt.admit(alternative)
-                self._open[key] = _Question(what, Trial(excerpt, few, decisive, with_host), seconds)
-                self._runner = self._runner or Runner(self._timer)
-                self._runner.begin(self._open[key].trial)
-        return self._verdicts.get(key, Verdict(unmeasured=PENDING))
+                trial = Trial(excerpt, few, decisive, with_host)
+                self._docket.open[key] = _Question(what, trial, seconds, self)
+                self._docket.runner = self._docket.runner or Runner(self._timer)
+                self._docket.runner.begin(trial)
+        return self._docket.verdicts.get(key, Verdict(unmeasured=PENDING))
 
     def measure(self) -> None:
         """Answers the open questions."""
-        questions, self._open = self._open, {}
-        total = sum(question.seconds for question in questions.values())
-        spare = max(self._budget - len(questions), 0)
+        questions, self._docket.open = self._docket.open, {}
+        self._docket.rounds += 1
         keys: dict[Trial, str] = {}
-        for key, question in questions.items():
-            count = 1 + min(int(spare * question.seconds / total + 0.5), _MOST_KERNELS - 1)
-            chosen = question.trial.alternatives[:count]
-            self._budget -= len(chosen)
-            keys[dataclasses.replace(question.trial, alternatives=chosen)] = key
+        for asker in dict.fromkeys(question.asker for question in questions.values()):
+            keys |= asker._allot({key: q for key, q in questions.items() if q.asker is asker})
 
         def report(trial: Trial, outcome: Outcome) -> None:
             key = keys[trial]
             self._settle(key, self._verdict(key, questions[key].what, trial, outcome))
 
-        assert self._runner is not None
+        assert self._docket.runner is not None
         with contextlib.closing(self):
-            self._runner.run(list(keys), report)
+            self._docket.runner.run(list(keys), report)
+
+    def _allot(self, questions: Mapping[str, _Question]) -> dict[Trial, str]:
+        """The trial of each key, with its share of this jaxpr's budget of kernels."""
+        total = sum(question.seconds for question in questions.values())
+        spare = max(self._budget - len(questions), 0)
+        keys = {}
+        for key, question in questions.items():
+            count = 1 + min(int(spare * question.seconds / total + 0.5), _MOST_KERNELS - 1)
+            chosen = question.trial.alternatives[:count]
+            self._budget -= len(chosen)
+            keys[dataclasses.replace(question.trial, alternatives=chosen)] = key
+        return keys
 
     def _verdict(self, key: str, what: str, trial: Trial, outcome: Outcome) -> Verdict:
         if outcome.obstacle:
@@ -218,4 +250,4 @@ class Referee:
 
     def _settle(self, key: str, verdict: Verdict) -> None:
         agreed = consensus.settle(self._question(key), dataclasses.asdict(verdict))
-        self._verdicts[key] = Verdict(**agreed or {})
+        self._docket.verdicts[key] = Verdict(**agreed or {})

@@ -17,10 +17,19 @@ from jax import lax
 from jax.extend import core
 
 from analysis.program.graph import Graph, Inliner, Op, Value, release
+from analysis.program.walk import Params
 from analysis.rules import products, support
 from fusion import compat
 
 type _State = tuple[jax.Array, list[jax.Array]]  # The layer's number, and the carry.
+
+
+def carried_positions(name: str, params: Params, body: core.Jaxpr) -> tuple[int, ...]:
+    """The arguments of a loop's body that are its carry, whose buffers its first results take."""
+    positions = range(len(body.invars))
+    if name == "while" and body is params["body_jaxpr"]:
+        return tuple(positions[cast(int, params["body_nconsts"]) :])
+    return tuple(compat.scan_operands(params, positions)[1]) if name == "scan" else ()
 
 
 def is_plain_scan(op: Op) -> bool:

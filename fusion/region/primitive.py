@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import jax
 from jax.extend import core
@@ -18,6 +17,7 @@ from analysis.program.graph import REGION
 from analysis.program.walk import Params, bodies, has_products, with_bodies
 from fusion import compat, failures
 from fusion.options import Options
+from fusion.plan.scans import carried_positions
 
 region_p = core.Primitive(REGION)
 core.register_call_primitive_rules(region_p)
@@ -60,14 +60,6 @@ def register_partial_evaluation(rule: Callable[..., object]) -> None:
     """Makes `rule` split a region that holds both passes, as under `jax.checkpoint`."""
     rules = partial_eval.custom_partial_eval_rules
     rules[region_p] = functools.partial(_or_as_a_call, rule, rules[region_p])
-
-
-def carried_positions(name: str, params: Params, body: core.Jaxpr) -> tuple[int, ...]:
-    """The arguments of a loop's body that are its carry, whose buffers its first results take."""
-    positions = range(len(body.invars))
-    if name == "while" and body is params["body_jaxpr"]:
-        return tuple(positions[cast(int, params["body_nconsts"]) :])
-    return tuple(compat.scan_operands(params, positions)[1]) if name == "scan" else ()
 
 
 def enter(

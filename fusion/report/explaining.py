@@ -18,8 +18,9 @@ from analysis.program.tracing import Function, PyTree
 from analysis.program.walk import walk
 from fusion import targets
 from fusion.options import Options
-from fusion.plan.planner import Plan, make_plan, within
-from fusion.region.primitive import carried_positions
+from fusion.plan.drafts import Plan
+from fusion.plan.planner import make_plan, within
+from fusion.plan.scans import carried_positions
 from fusion.report import diagram, markup, sharded, text
 from fusion.report.entries import Findings, Totals
 from fusion.report.ledger import Ledger

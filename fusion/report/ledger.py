@@ -20,7 +20,7 @@ from analysis.reasons import Reason, Refusal
 from analysis.rules import products
 from fusion.plan import chains
 from fusion.plan.chooser import Choice
-from fusion.plan.planner import Plan
+from fusion.plan.drafts import Plan
 from fusion.region.lowering import kernel_name
 from fusion.report import memory, traffic
 from fusion.report.entries import Leftover, PlannedFusion, Totals

@@ -174,6 +174,26 @@ def test_equal_sites_are_timed_once_even_across_threads_and_under_a_profiler(wat
     assert len(watch.trials) <= 2
 
 
+@pytest.mark.parametrize(
+    "inner", [lambda f: f, jax.checkpoint], ids=["loop", "checkpoint in a loop"]
+)
+def test_the_bodies_of_a_function_share_its_round_of_trials(watch, monkeypatch, inner):
+    def stacked(x, scale, w, ws):
+        hidden = layer(x, scale, w)
+        step = inner(lambda h, w: (jnp.tanh(h @ w), None))
+        hidden = jax.lax.scan(step, hidden, ws)[0]
+        return jax.lax.cond(hidden[0, 0] > 0, lambda: jnp.sin(hidden @ w.T), lambda: x)
+
+    rounds, run = [], runner.Runner.run
+    monkeypatch.setattr(
+        runner.Runner, "run", lambda *args: (rounds.append(len(args[1])), run(*args))
+    )
+    args = *SPECS, spec(3, 32, 32)
+    assert "dot_general" not in module(stacked, args)
+    assert all(kernel.measured for kernel in report(stacked, args).fusions)
+    assert rounds == [3]
+
+
 def test_a_plan_whose_kernels_win_alone_but_lose_together_goes_to_xla(watch, monkeypatch):
     def stopwatch_(calls, *how):
         return watch(calls, *how) | ({"the plan": 2.0} if "the plan" in calls else {})

@@ -1,0 +1,103 @@
+"""The passes over one jaxpr, in their order. A draft is the plan for what is known so far."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from analysis import idioms
+from analysis.chains.driver import Chained, fuse_chains
+from analysis.grow.driver import Fused, fuse_products
+from analysis.grow.observed import observe
+from analysis.idioms.shortcuts import driver as shortcuts
+from analysis.pieces.driver import run_in_pieces
+from analysis.program.graph import REGION, Graph, transparent_body
+from analysis.reasons import Reason
+from fusion import failures
+from fusion.options import Options
+from fusion.plan import layouts, loop_chains, scans
+from fusion.plan.chains import ChainChoice, ChainChooser
+from fusion.plan.chooser import Choice, Chooser
+from fusion.plan.missed import Missed
+from fusion.plan.referee import Referee
+from fusion.primitives.grouped import grouped_dot
+from pallas_kernels.device import Device
+
+type Decisions = dict[Hashable, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A graph with its fusions in place. Bodies of loops and branches have plans of their own."""
+
+    graph: Graph
+    fused: list[Fused[Choice]]
+    declined: list[Reason]
+    shortcuts: Sequence[Reason] = ()
+    chains: Sequence[Chained[ChainChoice]] = ()
+    has_pieces: bool = False
+
+    @property
+    def changes_program(self) -> bool:
+        return bool(self.fused or self.chains or self.shortcuts)
+
+
+def _inlined(options: Options, eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    if eqn.primitive.name == REGION:  # One with other options keeps them.
+        return eqn.params["call_jaxpr"] if eqn.params["options"] == options else None
+    return transparent_body(eqn)
+
+
+def as_written(jaxpr: core.Jaxpr, options: Options) -> Graph:
+    return Graph(jaxpr, functools.partial(_inlined, options))
+
+
+class Drafter:
+    """Drafts the plan of one jaxpr, and keeps its rankings from draft to draft."""
+
+    def __init__(
+        self, jaxpr: core.Jaxpr, options: Options, device: Device, referee: Referee
+    ) -> None:
+        self._jaxpr, self._options, self._donated = jaxpr, options, referee.donated
+        self._chooser = Chooser(options, device, referee)
+        self._chain_chooser = ChainChooser(options, device, referee)
+        # A back end that is asked for by name runs each product as it is written.
+        self._is_auto = options.backend == "auto"
+
+    def _shortened(self) -> tuple[Graph, list[Reason]]:
+        inline = functools.partial(_inlined, self._options)
+        graph = Graph(self._jaxpr, inline)
+        loop_chains.keep_scores_inside(graph, inline)
+        scans.read_in_place(graph, inline)
+        saving_work = shortcuts.saving_work(grouped_dot) if self._is_auto else ()
+        return graph, shortcuts.take(graph, saving_work)
+
+    def draft(self, decisions: Decisions) -> Plan:
+        """Where a trial is yet to run, it asks the referee and guesses."""
+        options, saving_memory = self._options, shortcuts.SAVING_MEMORY if self._is_auto else ()
+        graph, taken = self._shortened()
+        observe(graph)  # Scores that are spelt twice must be one value before a chain takes either.
+        idioms.restate(graph, idioms.BEFORE_CHAINS)
+        choose_chains = functools.partial(self._chain_chooser.choose, graph)
+        chains, unchained = fuse_chains(
+            graph, failures.refusing("planning a chain", options, choose_chains)
+        )
+        looped, whole = run_in_pieces(graph) if self._is_auto else ([], {})
+        idioms.restate(graph, idioms.AFTER_CHAINS)
+        taken += shortcuts.take(graph, saving_memory)
+        layouts.sink_transpositions(graph)
+        choose = functools.partial(self._chooser.choose, graph)
+        guarded = failures.refusing("planning a product", options, choose)
+        given = [graph.inputs[i] for i in self._donated]
+        fused, declined = fuse_products(graph, guarded, decisions, given)
+        missed = Missed(unchained, whole)
+        fused, declined = list(map(missed.of_kernel, fused)), missed.of_declined(declined)
+        if taken and not (fused or chains or looped):  # The idioms only serve kernels.
+            graph, taken = self._shortened()
+            taken += shortcuts.take(graph, saving_memory)
+            return Plan(graph, [], declined, shortcuts=taken)
+        return Plan(graph, fused, declined, taken + looped, chains, bool(looped))
