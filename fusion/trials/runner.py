@@ -31,7 +31,7 @@ _MIB = 1 << 20
 # Calls go round this many bytes of inputs, since a model finds few of its weights in L2.
 _ROTATED_BYTES, _MOST_COPIES = 128 * _MIB, 8
 _AUTOTUNER_COPIES = 3  # XLA's autotuner holds about this many of a product's arrays.
-_MOST_THREADS = 16
+_MOST_THREADS = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +88,8 @@ class Runner:
         self._tuners: dict[str, Future[jax.stages.Compiled]] = {}  # By the type of a product.
         # Lowering holds Python's lock, so one thread does it while the others compile.
         self._python = ThreadPoolExecutor(1, "fusion-trials")
-        self._xla = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "fusion-compile")
+        threads = min(2 * (os.cpu_count() or 1), _MOST_THREADS)  # Many wait for each other.
+        self._xla = ThreadPoolExecutor(threads, "fusion-compile")
         self._progress = Progress()
         self._clock = self._on(self._xla, functools.partial(stopwatch.prepare, device))
 
@@ -100,17 +101,15 @@ class Runner:
     def begin(self, trial: Trial) -> None:
         """Starts to compile XLA's side, which takes longest and needs little of Python."""
         if trial.decisive is None:
-            self._start_side(trial, None)
+            self._start_xla(trial)
             # The caller goes on to change the graph, so it waits until the excerpt has been read.
             self._python.submit(lambda: None).result()
 
     def run(self, trials: Sequence[Trial], report: Callable[[Trial, Outcome], None]) -> None:
         """Calls `report` as each trial ends, so that an interrupt loses none that has."""
         for trial in trials:
-            for alternative in trial.alternatives:
-                self._start_side(trial, alternative)
-        for trial in trials:  # These compile quickly, so they are lowered while ptxas runs.
             self._start_inputs(trial)
+        self._start_kernels(trials)
         while trials:
             doubtful = []
             for trial, outcome in self._outcomes(trials):
@@ -120,7 +119,7 @@ class Runner:
                     report(trial, outcome)
             trials = doubtful
             for trial in trials:
-                self._start_side(trial, None)
+                self._start_xla(trial)
 
     def _on[T](self, threads: ThreadPoolExecutor, action: Callable[[], T]) -> Future[T]:
         def run() -> T:
@@ -140,16 +139,16 @@ class Runner:
         self,
         excerpt: Excerpt,
         label: str | None,
-        lower: Callable[[], jax.stages.Lowered],
+        lowered: Future[jax.stages.Lowered],
         products: Collection[str] = (),
+        after: Collection[Future] = (),
     ) -> None:
-        lowered = self._on(self._python, lower)
         # XLA tunes a product once and remembers it, unless two compilations meet it together.
         earlier = {self._tuners[product] for product in products if product in self._tuners}
 
         def compile_it() -> jax.stages.Compiled:
             program = lowered.result()
-            for other in earlier:
+            for other in (*after, *earlier):
                 other.exception()  # Waits for it, and ends this too if it was cancelled.
             with turns.tuning(self._card) if products else contextlib.nullcontext():
                 return program.compile()
@@ -162,19 +161,33 @@ class Runner:
             _require(trial.excerpt.nbytes, self._device)
             return jax.jit(stand_ins.maker(trial.excerpt)).lower(np.uint32(0))
 
-        self._start(trial.excerpt, None, lower)
+        self._start(trial.excerpt, None, self._on(self._python, lower))
 
-    def _start_side(self, trial: Trial, alternative: Alternative | None) -> None:
+    def _start_xla(self, trial: Trial) -> None:
         excerpt = trial.excerpt
+        self._start(excerpt, XLA, self._lower(excerpt, None), excerpt.products_left(None))
 
+    def _start_kernels(self, trials: Sequence[Trial]) -> None:
+        """They compile together, once the last is lowered.
+
+        Mosaic and XLA set LLVM's global options differently, so neither compiles while the other
+        does. Kernels that came one by one would keep XLA waiting, with most cores idle.
+        """
+        sides = [(trial.excerpt, each) for trial in trials for each in trial.alternatives]
+        lowered = [self._lower(*side) for side in sides]
+        for (excerpt, each), program in zip(sides, lowered, strict=True):
+            self._start(excerpt, each.label, program, excerpt.products_left(each), lowered[-1:])
+
+    def _lower(
+        self, excerpt: Excerpt, alternative: Alternative | None
+    ) -> Future[jax.stages.Lowered]:
         def lower() -> jax.stages.Lowered:
             _require(excerpt.nbytes * (1 if alternative else _AUTOTUNER_COPIES), self._device)
             donated = [i for i, value in enumerate(excerpt.inputs) if value in excerpt.updated]
             specs = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in excerpt.inputs)
             return jax.jit(excerpt.program(alternative), donate_argnums=donated).lower(*specs)
 
-        label = alternative.label if alternative else XLA
-        self._start(excerpt, label, lower, excerpt.products_left(alternative))
+        return self._on(self._python, lower)
 
     def _wait(self, futures: Sequence[Future], status: Callable[[int], str]) -> None:
         while waiting := concurrent.futures.wait(futures, timeout=0.2).not_done:
