@@ -14,6 +14,7 @@ from analysis.chains.driver import Chained, fuse_chains
 from analysis.grow.driver import Fused, fuse_products
 from analysis.grow.observed import observe
 from analysis.idioms.shortcuts import driver as shortcuts
+from analysis.idioms.shortcuts.sharing import join_thin_products
 from analysis.pieces.driver import run_in_pieces
 from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason
@@ -87,6 +88,7 @@ class Drafter:
             graph, failures.refusing("planning a chain", options, choose_chains)
         )
         looped, whole = run_in_pieces(graph) if self._is_auto else ([], {})
+        taken += join_thin_products(graph) if self._is_auto else []
         idioms.restate(graph, idioms.AFTER_CHAINS)
         taken += shortcuts.take(graph, saving_memory)
         layouts.sink_transpositions(graph)
@@ -98,6 +100,6 @@ class Drafter:
         fused, declined = list(map(missed.of_kernel, fused)), missed.of_declined(declined)
         if taken and not (fused or chains or looped):  # The idioms only serve kernels.
             graph, taken = self._shortened()
-            taken += shortcuts.take(graph, saving_memory)
+            taken += join_thin_products(graph) + shortcuts.take(graph, saving_memory)
             return Plan(graph, [], declined, shortcuts=taken)
         return Plan(graph, fused, declined, taken + looped, chains, bool(looped))

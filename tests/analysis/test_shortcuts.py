@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import fusion
-from analysis.idioms.shortcuts import driver, narrowing, ranking
+from analysis.idioms.shortcuts import driver, narrowing, ranking, sharing
 from analysis.idioms.shortcuts.labelled import contract
 from analysis.program.graph import Graph, evaluate
 from fusion.primitives.grouped import grouped_dot
@@ -25,6 +25,7 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 SELECTED, LOOKUP, GROUPED = "only these elements", "makes it a gather", "one grouped product"
 OUTER, ONE_PRODUCT, FUSED = "sums nothing", "is one matrix product", "need not be stored"
 RANKED, FEW_TERMS = "the best groups computed again", "its few terms are added"
+JOINED = "joins other thin products"
 
 
 def assert_taken(taken, effect):
@@ -48,6 +49,7 @@ class Law:
             graph = Graph(jax.make_jaxpr(self.fn)(*args))
             with at_any_size():
                 taken = driver.take(graph, driver.saving_work(grouped_dot))
+                taken += sharing.join_thin_products(graph)
                 assert_taken(taken + driver.take(graph, driver.SAVING_MEMORY), self.effect)
             known = dict(zip(graph.inputs, args, strict=True))
             return evaluate(graph.ops, known, graph.outputs), jax.tree.leaves(self.fn(*args))
@@ -295,6 +297,33 @@ KINDS = [
             "", lambda x, y: jnp.abs(x[:, None] - y).sum(-1), "f32[4,3]~ f32[5,3]~"
         ),
     },
+    {
+        "thin_products_on_either_side": Law(
+            JOINED,
+            lambda x, a, b, v: (jnp.tanh(x @ a), jnp.einsum("hrk,btk->hbrt", b, x), x @ v),
+            "f32[2,5,6]! f32[6,2]! f32[2,3,6]! f32[6]!",
+        ),
+        "gradients_of_adapters": Law(
+            JOINED,
+            lambda x, a, b: jax.grad(lambda p: ((x @ p[0]) * (x @ (2 * p[1]))).sum())((a, b)),
+            "bf16[7,6]~ bf16[6,1]~ bf16[6,1]~",
+        ),
+        "batched_thin_products": Law(
+            JOINED,
+            lambda x, a, b: (x @ a, jnp.einsum("bmk,krb->rmb", x, b)),
+            "s32[2,5,6] s32[2,6,2] s32[6,1,2]",
+        ),
+        "one_weight_for_many_inputs": Law(
+            JOINED, lambda w, x: [x[i] @ w for i in range(3)], "f16[6,7]~ f16[3,2,6]~"
+        ),
+        "a_product_needs_the_last": Law("", lambda w, x: (x @ w) @ w, "f32[6,6]~ f32[2,6]~"),
+        "other_axes_are_summed": Law("", lambda x, a: (x @ a, a.T @ x), "f32[6,6]~ f32[6,2]~"),
+        "other_precisions": Law(
+            "",
+            lambda x, a, b: (x @ a, jnp.dot(x, b, precision="highest")),
+            "f32[5,6]~ f32[6,2]~ f32[6,2]~",
+        ),
+    },
 ]
 LAWS = [
     pytest.param(law, id=name, marks=[pytest.mark.slow] * (place > 0))
@@ -351,6 +380,12 @@ LARGE = {
         [f32(30000, 4), f32(20000, 4), f32(20000)],
         16,
     ),
+    "adapters": (
+        JOINED,
+        lambda x, *downs: [jnp.tanh(x @ a) for a in downs],
+        [bf16(16384, 2048), *[bf16(2048, 16)] * 3],
+        4,
+    ),
     "long_bags": (FUSED, bags, [bf16(100000, 256), s32(8192, 200), bf16(8192, 200)], 16),
 }
 
@@ -392,6 +427,8 @@ def test_a_generated_matrix_is_not_stored_however_it_is_summed(fn):
 
 NO_GAIN = {
     "top_of_few": (top(jnp.matmul, 8), [bf16(8192, 2048), bf16(2048, 256)]),
+    "wide_products": (lambda x, a, b: (x @ a, x @ b), [bf16(4096, 2048), *[bf16(2048, 256)] * 2]),
+    "a_small_array": (lambda x, a, b: (x @ a, x @ b), [bf16(256, 2048), *[bf16(2048, 8)] * 2]),
     "most_columns": (lambda x, w: (x @ w)[:, :3000], [bf16(4096, 512), bf16(512, 4096)]),
     "a_copy_of_half_a_weight": (lambda x, w: (x @ w)[:, ::2], [bf16(8, 4096), bf16(4096, 4096)]),
     "many_pairs": (lambda x, i: (x @ x.T)[i, i[::-1]], [bf16(1024, 512), s32(500000)]),
@@ -403,6 +440,7 @@ NO_GAIN = {
 def test_no_shortcut_is_taken_for_no_gain(fn, args):
     graph = Graph(jax.make_jaxpr(fn)(*args))
     assert not driver.take(graph, [*driver.saving_work(grouped_dot), *driver.SAVING_MEMORY])
+    assert not sharing.join_thin_products(graph)
 
 
 @harness.cross_compiles

@@ -85,10 +85,24 @@ def thin_products(b: Builder) -> list[Value]:
     return [b.let(template, *_matrices(b, *shapes), b.indices((count, n), 24))]
 
 
+def products_of_one_array(b: Builder) -> list[Value]:
+    m, k = b.pick(((32, 64), (64, 48)) if b.aligned else ((37, 29), (24, 50)))
+    widths, batch = _extents(b, b.between(2, 4)), (2,) * b.chance(25)
+    x, *weights = _matrices(b, (*batch, m, k), *((k, min(n, 16)) for n in widths))
+    results = []
+    for w in weights:
+        if results and b.chance(20):  # It needs an earlier one, so it cannot join that.
+            w = b.let("{0} * jnp.tanh({1}).max()", w, results[-1])
+        spellings = ("{0} @ {1}", "jnp.einsum('kn,...mk->...nm', {1}, {0})", "{0} @ {1}[:, 0]")
+        results.append(transform(b, b.let(b.pick(spellings), x, w), b.between(0, 2)))
+    return results
+
+
 STRUCTURES = {
     part_of_a_product: 5,
     top_of_a_product: 2,
     one_hot_rows: 2,
     picked_matrices: 2,
     thin_products: 3,
+    products_of_one_array: 3,
 }

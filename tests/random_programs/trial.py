@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import fusion
-from analysis.idioms.shortcuts import lookups, ranking, selections, thin
+from analysis.idioms.shortcuts import lookups, ranking, selections, sharing, thin
 from fusion.plan import chooser
 from pallas_kernels.chains import skipping
 from tests.random_programs.subject import AXIS, Program, unchanged
@@ -80,6 +80,7 @@ def _choosing(backend: str, seed: int):
         mock.patch.object(ranking, "LEAST_GAIN", 0),
         mock.patch.object(skipping, "SCORES_A_ROW", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
+        mock.patch.multiple(sharing, LEAST_BYTES=0, MOST_SHARE=4),
         mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
     ):
         yield

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from analysis import dtypes
-from analysis.idioms.shortcuts import lookups, ranking, selections, thin
+from analysis.idioms.shortcuts import lookups, ranking, selections, sharing, thin
 
 lawful = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
@@ -68,6 +68,7 @@ def at_any_size():
     with (
         mock.patch.object(selections, "LEAST_GAIN", 0),
         mock.patch.object(lookups, "LEAST_GATHERED_BYTES", 0),
+        mock.patch.multiple(sharing, LEAST_BYTES=0, MOST_SHARE=100),
         mock.patch.multiple(thin, LEAST_TERMS=0, LEAST_REUSE=0, LEAST_GENERATED=0),
         mock.patch.multiple(ranking, LEAST_GAIN=0, GROUP_SIZES=(2,), LONGEST_SORT=8),
     ):
