@@ -57,12 +57,16 @@ def registers(chain: Chain, block_n: int, overlap: bool) -> int:
     return int(columns) // 2 + _SPARE_REGISTERS
 
 
-def _splits(chain: Chain, config: ChainConfig, slots: int) -> int:
-    """How many blocks should share a tile of rows, for all SMs to have work."""
+def _splits(chain: Chain, config: ChainConfig, slots: int) -> list[int]:
+    """How many blocks could share a tile of rows, for all SMs to have work.
+
+    A second wave of blocks evens out their work, but is more to start and to join.
+    """
     tiles, steps = chain.b * ceil_div(chain.m, config.block_m), chain.n // config.block_n
     if chain.keeps_n or tiles >= slots or not chain.totals:
-        return 1
-    return max(min(2 * slots // tiles, steps // 2, 64), 1)
+        return [1]
+    waves = (2,) if _is_uneven(chain) else (2, 1)
+    return list(dict.fromkeys(max(min(n * slots // tiles, steps // 2, 64), 1) for n in waves))
 
 
 def _mosaic(chain: Chain, device: Device) -> Iterator[ChainConfig]:
@@ -77,8 +81,7 @@ def _mosaic(chain: Chain, device: Device) -> Iterator[ChainConfig]:
         # With several products of scores, a consumer has its own to run under its exponentials.
         pingpong = consumers == 2 and sum("n" in x.names for x in chain.inners) == 1
         config = ChainConfig("mosaic", 64 * consumers, block_n, 2)
-        split = _splits(chain, config, device.cores)
-        for stages in (4, 3, 2):
+        for split, stages in itertools.product(_splits(chain, config, device.cores), (4, 3, 2)):
             yield ChainConfig(
                 "mosaic", 64 * consumers, block_n, stages, split, 4, pingpong, overlap
             )
@@ -104,8 +107,8 @@ def _triton(chain: Chain, device: Device) -> Iterator[ChainConfig]:
         is_least = block_m == block_n == 16
         if (fits and stages >= 2 and not is_hollow) or is_least:
             config = ChainConfig("triton", block_m, block_n, 1)
-            split = _splits(chain, config, 2 * device.cores if block_m < 64 else device.cores)
-            yield ChainConfig("triton", block_m, block_n, max(stages, 1), split, warps)
+            for split in _splits(chain, config, 2 * device.cores if block_m < 64 else device.cores):
+                yield ChainConfig("triton", block_m, block_n, max(stages, 1), split, warps)
 
 
 def configs(backend: str, chain: Chain, device: Device) -> Iterator[ChainConfig]:
@@ -135,6 +138,12 @@ def _table(chain: Chain, block_m: int, block_n: int) -> TileTable | None:
         return None
     totals = find(lowered_writes(chain), Total)
     return tile_table(chain, totals, ChainConfig("", block_m, block_n, 1))
+
+
+def _is_uneven(chain: Chain) -> bool:
+    """Whether some tiles of rows may visit more columns than others."""
+    table = _table(chain, 128, 128)
+    return table is not None and bool(table.digits or table.rows > 1)
 
 
 def skipped_share(chain: Chain, block_m: int, block_n: int) -> float | None:
