@@ -23,7 +23,7 @@ _BURST_SECONDS, _LONGEST_BURST = 0.03, 500
 # milliseconds after which another process may get the GPU.
 _QUEUE_SECONDS, _LONGEST_QUEUE = 2.5e-4, 16
 _LONGEST_WAIT = 0.02  # Seconds.
-_HOST_BURST = 64  # Calls.
+_HOST_BURST = 16  # Calls. JAX makes a caller wait once 32 are in flight.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 5, 25, 1.01
 
 
@@ -107,15 +107,22 @@ def _burst(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
+def _calls_in_a_burst(call: Callable[[], object]) -> int:
+    """A few calls would not tell, as the wait for the last can take longer than all of them."""
+    count = 1
+    while True:
+        wanted = min(round(_BURST_SECONDS / _burst(call, count)) + 1, _LONGEST_BURST)
+        if wanted <= 2 * count:
+            return wanted
+        count = wanted
+
+
 def wall_clock[K](calls: Mapping[K, Callable[[], object]], rounds: int = 5) -> dict[K, float]:
     """The seconds of each call, as the median of `rounds` bursts that take turns.
 
     It counts what a user's stopwatch does: launch gaps, the host's time and throttling.
     """
-    counts = {}
-    for name, call in calls.items():
-        first = _burst(call, 1)
-        counts[name] = min(round(_BURST_SECONDS / first) + 1, _LONGEST_BURST)
+    counts = {name: _calls_in_a_burst(call) for name, call in calls.items()}
     bursts = [{name: _burst(calls[name], counts[name]) for name in calls} for _ in range(rounds)]
     return {name: statistics.median(burst[name] for burst in bursts) for name in calls}
 
@@ -161,30 +168,45 @@ class _Queue:
         return seconds
 
 
-def queued[K](
-    calls: Mapping[K, Callable[[], object]], device: jax.Device, with_host: bool = False
-) -> dict[K, float]:
-    """The device's seconds for each call, with the gaps between its kernels.
+def _launching(call: Callable[[], object]) -> float:
+    """The host's seconds to launch a call. A median leaves out the times that it was held up."""
+    readings = [time.perf_counter()]
+    for _ in range(_HOST_BURST):
+        result = call()
+        readings.append(time.perf_counter())
+    jax.block_until_ready(result)
+    return statistics.median(np.diff(readings).tolist())
 
-    It needs no profiler, so it works while one is running. Calls take turns until each one's best
-    samples agree, since whatever else runs on the machine can only add time.
 
-    Args:
-        with_host: go by the wall clock, which also counts the host's time to launch each call.
-    """
-    if device.platform != "gpu":
-        samplers = {name: functools.partial(_burst, call, 1) for name, call in calls.items()}
-    elif with_host:
-        samplers = {name: functools.partial(_burst, c, _HOST_BURST) for name, c in calls.items()}
-    else:
-        samplers = {name: functools.partial(_Queue(c, device).sample) for name, c in calls.items()}
-    samples: dict[K, list[float]] = {name: [] for name in calls}
+def _least[K](samplers: Mapping[K, Callable[[], float]]) -> dict[K, float]:
+    """They take turns until each one's best samples agree, since other work can only add time."""
+    samples: dict[K, list[float]] = {name: [] for name in samplers}
     for done in range(1, _MOST_ROUNDS + 1):
         for name, sample in samplers.items():
             samples[name] = sorted([*samples[name], sample()])
         if done >= _FEWEST_ROUNDS and all(s[2] <= _STEADY * s[0] for s in samples.values()):
             break
     return {name: times[0] for name, times in samples.items()}
+
+
+def queued[K](
+    calls: Mapping[K, Callable[[], object]], device: jax.Device, with_host: bool = False
+) -> dict[K, float]:
+    """The device's seconds for each call, with the gaps between its kernels.
+
+    It needs no profiler, so it works while one is running.
+
+    Args:
+        with_host: give the host's time to launch a call instead, where that is longer and so sets
+            the pace. A wall clock would also count the turns that other processes have at the GPU.
+    """
+    if device.platform != "gpu":
+        return _least({name: functools.partial(_burst, call, 1) for name, call in calls.items()})
+    seconds = _least({name: _Queue(call, device).sample for name, call in calls.items()})
+    if not with_host:
+        return seconds
+    host = _least({name: functools.partial(_launching, call) for name, call in calls.items()})
+    return {name: max(seconds[name], host[name]) for name in calls}
 
 
 def _median(timings: Sequence[Timing]) -> Timing:

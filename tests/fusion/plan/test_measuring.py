@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import types
 
 import jax
 import jax.experimental
@@ -254,6 +255,26 @@ def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkey
 
 
 @harness.cross_compiles
+def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monkeypatch):
+    now = [0.0]
+
+    def takes(seconds):
+        def call(*_):
+            now[0] += seconds
+
+        return call
+
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(jax, "block_until_ready", takes(2e-3))
+    assert stopwatch.wall_clock({"call": takes(5e-5)})["call"] == pytest.approx(5e-5, rel=0.12)
+    monkeypatch.setattr(stopwatch, "_gpu_clock", lambda device: None)
+    monkeypatch.setattr(stopwatch._Queue, "sample", lambda self: 6e-5)
+    calls, gpu = {"quick": takes(5e-5), "slow": takes(7e-5)}, types.SimpleNamespace(platform="gpu")
+    assert stopwatch.queued(calls, gpu, with_host=True) == pytest.approx(
+        {"quick": 6e-5, "slow": 7e-5}
+    )
+
+
 def test_the_gpus_clock_compiles_for_an_h100():
     compiled = h100.compile_for_h100(compat.wait_and_read_clock, spec(dtype=jnp.uint32))
     assert "globaltimer" in compiled.as_text()
