@@ -139,10 +139,16 @@ def _programs(
             lowered[name] = _lower(task, case, name, own[name], entries[name])
     memory.give_back()
     with concurrent.futures.ThreadPoolExecutor(len(case.contenders)) as threads:
-        futures = {
-            name: threads.submit(_compile, task, case.contenders[name], one, entries[name])
-            for name, one in lowered.items()
-        }
+        futures: dict[str, concurrent.futures.Future[jax.stages.Compiled | None]] = {}
+
+        def compile_one(name: str) -> jax.stages.Compiled | None:
+            # Side by side, each would tune the same product, and they might choose differently.
+            if case.contenders[name].fuse and BASELINE in futures:
+                concurrent.futures.wait([futures[BASELINE]])
+            return _compile(task, case.contenders[name], lowered[name], entries[name])
+
+        for name in lowered:
+            futures[name] = threads.submit(compile_one, name)
         _compile_helpers(case, lowered.get(BASELINE))
         for name, future in futures.items():
             with _failure_into(entries[name]):
