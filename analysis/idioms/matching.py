@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from analysis import compat
 from analysis.program.graph import Op, Value, bind_off_mesh
 from analysis.rules import products, support
 
@@ -19,11 +20,10 @@ CAST = "convert_element_type"
 
 
 def is_plain(op: Op) -> bool:
-    """Rules leave alone what is empty, symbolic or sharded."""
-    return all(
-        all(isinstance(size, int) and size for size in v.shape) and v.shape == v.aval.shape
-        for v in op.inputs
-    )
+    """Rules leave alone what is empty, symbolic or sharded, even over an axis of one device."""
+    if any(any(compat.mesh_axes(value.aval)) for value in (*op.inputs, *op.outputs)):
+        return False
+    return all(isinstance(size, int) and size for value in op.inputs for size in value.shape)
 
 
 def made_by(value: Value, *names: str) -> Op | None:

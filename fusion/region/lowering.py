@@ -18,7 +18,7 @@ from analysis.program.graph import Op, Value, evaluate
 from analysis.reasons import Refusal
 from fusion import compat as fusion_compat
 from fusion import fallback, targets
-from fusion.meshes import runs
+from fusion.meshes import lone, runs
 from fusion.options import NotFusedError, Options
 from fusion.plan import candidates, chains, record
 from fusion.plan.chains import ChainChoice
@@ -155,6 +155,23 @@ def _lower_region(
     call_jaxpr: core.Jaxpr,
     options: Options,
     carried: tuple[int, ...] = (),
+) -> Sequence[mlir.ir.Value]:
+    jaxpr = lone.off_mesh(call_jaxpr, options)
+    if jaxpr is call_jaxpr:
+        return _lower_planned(is_cuda, ctx, args, jaxpr, options, carried)
+    retyped = ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
+    results = _lower_planned(is_cuda, retyped, args, jaxpr, options, carried)
+    ctx.set_tokens_out(retyped.tokens_out)
+    return results
+
+
+def _lower_planned(
+    is_cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[mlir.ir.Value],
+    call_jaxpr: core.Jaxpr,
+    options: Options,
+    carried: tuple[int, ...],
 ) -> Sequence[mlir.ir.Value]:
     target = _target(ctx, call_jaxpr, options, is_cuda)
     # JAX lowers a primitive once for equal parameters. So with one table of decisions for a whole

@@ -17,6 +17,7 @@ from analysis.program.graph import PARTITIONED, REGION, Graph, Op
 from analysis.program.tracing import Function, PyTree
 from analysis.program.walk import walk
 from fusion import targets
+from fusion.meshes import lone
 from fusion.options import Options
 from fusion.plan.drafts import Plan
 from fusion.plan.planner import make_plan, within
@@ -132,6 +133,7 @@ def explain(
         target = targets.Target(gpu or H100, targets.AUTOMATIC_MESH if partitioned else None)
         # One device's program has the arguments of the whole, whose types its shards do not have.
         donated = _donated(whole, whole if jaxpr is top else jaxpr, around)
+        jaxpr = lone.off_mesh(jaxpr, options)
         plan = make_plan(jaxpr, options, target, decisions.setdefault(options, {}), donated)
         ledger.add(plan, around, () if around else plan.graph.inputs)
         return plan.graph

@@ -87,13 +87,14 @@ def _choosing(backend: str, seed: int):
 
 
 @contextlib.contextmanager
-def _placed(program: Program):
-    """The arguments, on the program's mesh. With one device, the mesh has one."""
+def _placed(program: Program, seed: int):
+    """The arguments, on the program's mesh. That has two devices, or for some seeds one."""
     if program.placement is None:
         yield jax.device_put(program.args)
         return
     axis_types = (program.placement.axis_type,)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), (AXIS,), axis_types=axis_types)
+    devices = np.array(jax.devices()[: 2 if seed % 7 > 1 else 1])
+    mesh = jax.sharding.Mesh(devices, (AXIS,), axis_types=axis_types)
     with jax.set_mesh(mesh):
         yield jax.device_put(program.args, program.placement.shardings(mesh))
 
@@ -116,7 +117,7 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
 
     if backend == "widened":
         return call(widened(program.fn), program.args), Reach()
-    with _placed(program) as args, _choosing(backend, seed), warnings.catch_warnings():
+    with _placed(program, seed) as args, _choosing(backend, seed), warnings.catch_warnings():
         if backend == "xla":
             return call(program.under(unchanged), args), Reach()
         warnings.simplefilter("error", fusion.KernelBuildWarning)
