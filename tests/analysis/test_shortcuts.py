@@ -425,9 +425,21 @@ def test_a_generated_matrix_is_not_stored_however_it_is_summed(fn):
     assert compiled.memory_analysis().temp_size_in_bytes <= 16 << 20
 
 
+def pooled(w, head, x):
+    return jnp.square(jnp.tanh(x @ w).mean(1) @ head).astype(F32).sum()
+
+
 NO_GAIN = {
     "top_of_few": (top(jnp.matmul, 8), [bf16(8192, 2048), bf16(2048, 256)]),
     "wide_products": (lambda x, a, b: (x @ a, x @ b), [bf16(4096, 2048), *[bf16(2048, 256)] * 2]),
+    "large_results": (
+        lambda table, *queries: [(q @ table.T).max(1) for q in queries],
+        [bf16(1000000, 512), *[bf16(48, 512)] * 2],
+    ),
+    "microbatches": (
+        lambda w, head, *xs: [jax.grad(pooled)(w, head, x) for x in xs],
+        [bf16(2048, 2048), bf16(2048, 2048), *[bf16(8, 2048, 2048)] * 3],
+    ),
     "a_small_array": (lambda x, a, b: (x @ a, x @ b), [bf16(256, 2048), *[bf16(2048, 8)] * 2]),
     "most_columns": (lambda x, w: (x @ w)[:, :3000], [bf16(4096, 512), bf16(512, 4096)]),
     "a_copy_of_half_a_weight": (lambda x, w: (x @ w)[:, ::2], [bf16(8, 4096), bf16(4096, 4096)]),

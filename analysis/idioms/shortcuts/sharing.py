@@ -9,15 +9,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from analysis import dtypes
 from analysis.idioms.matching import is_plain
 from analysis.idioms.shortcuts.labelled import Labelled, Product, contract
 from analysis.idioms.shortcuts.narrowing import LAUNCH_BYTES
+from analysis.idioms.shortcuts.thin import matrix_vector
 from analysis.program.graph import Graph, Op, Value
 from analysis.reasons import Reason
 from analysis.rules.products import Role
@@ -25,6 +27,8 @@ from analysis.rules.products import Role
 EFFECT = "it joins other thin products of the same array, which is then read once"
 LEAST_BYTES = LAUNCH_BYTES  # Of the shared array.
 MOST_SHARE = 1 / 4  # Of that, for all the small operands and results together.
+# Joined results are stored, and all at once, where each might have ended in a reducing epilogue.
+_MOST_BYTES = 4 * LAUNCH_BYTES
 _LOOKAHEAD = 400  # Operations. A bound keeps planning linear.
 _JOINED = "joined"  # The label of the axis along which the small operands lie side by side.
 
@@ -41,8 +45,9 @@ class _Thin:
         if op.dead or not (product := Product.of(op)) or not is_plain(op) or not product.summed:
             return None
         thin = _Thin(product, int(op.inputs[1].nbytes > op.inputs[0].nbytes))
-        is_thin = thin.large.nbytes >= LEAST_BYTES and thin.nbytes <= MOST_SHARE * thin.large.nbytes
-        return thin if is_thin else None
+        if thin.large.nbytes < LEAST_BYTES or thin.nbytes > thin.room or matrix_vector(op):
+            return None
+        return thin
 
     @property
     def large(self) -> Value:
@@ -55,6 +60,11 @@ class _Thin:
     @property
     def nbytes(self) -> int:
         return self.small.nbytes + self.product.op.output.nbytes
+
+    @property
+    def room(self) -> float:
+        """The most bytes for a group's small operands and results."""
+        return min(MOST_SHARE * self.large.nbytes, _MOST_BYTES)
 
     @property
     def kind(self) -> Hashable:
@@ -109,18 +119,40 @@ def _one_product(group: Sequence[_Thin], large: jax.Array, *smalls: jax.Array) -
     return results
 
 
+def _is_near(value: Value, ops: Collection[Op], room: float) -> bool:
+    """Whether those of `ops` that lead to `value` make at most `room` bytes."""
+    pending, seen = [value], set[Op]()
+    while pending and room >= 0:
+        if (op := pending.pop().op) and op in ops and op not in seen:
+            seen.add(op)
+            pending += op.inputs
+            room -= _made(op)
+    return room >= 0
+
+
+def _made(op: Op) -> int:
+    return sum(value.nbytes for value in op.outputs if value.dtype in dtypes.NAMES)
+
+
 def _gather(ops: Sequence[Op], first: _Thin) -> tuple[list[_Thin], set[Op], int]:
-    """The products of `ops` that can join the first, what needs them, and where the last ends."""
+    """The products of `ops` that can join the first, what needs them, and where the last ends.
+
+    Either a later product must run early, or what needs an earlier one must wait. One of the two
+    has to be little work, or the arrays of both would be in memory at once.
+    """
     group, waiting, end = [first], {ops[0]}, 1
-    room = MOST_SHARE * first.large.nbytes - first.nbytes
+    room, delayed, window = first.room - first.nbytes, 0, set(ops)
     for place, op in enumerate(ops[1:], 1):
         if op.effects:  # Nothing is moved across it.
             break
         if any(value.op in waiting for value in op.inputs):
             waiting.add(op)
+            delayed += _made(op)
             continue
         thin = _Thin.of(op) if first.large in op.inputs else None
-        if thin and thin.kind == first.kind and thin.nbytes <= room:
+        if not thin or thin.kind != first.kind or thin.nbytes > room:
+            continue
+        if delayed <= first.room or _is_near(thin.small, window, first.room):
             group.append(thin)
             waiting.add(op)
             room, end = room - thin.nbytes, place + 1

@@ -254,7 +254,6 @@ def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkey
     assert len(calls) == 1 + 7
 
 
-@harness.cross_compiles
 def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monkeypatch):
     now = [0.0]
 
@@ -275,6 +274,7 @@ def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monke
     )
 
 
+@harness.cross_compiles
 def test_the_gpus_clock_compiles_for_an_h100():
     compiled = h100.compile_for_h100(compat.wait_and_read_clock, spec(dtype=jnp.uint32))
     assert "globaltimer" in compiled.as_text()
