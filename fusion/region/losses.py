@@ -8,14 +8,16 @@ Under `jax.grad` the cotangent is 1, and XLA drops the scaling.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.interpreters import ad
 
 from analysis.dtypes import BF16, F32, DType
-from analysis.program.graph import Graph, transparent_body
+from analysis.program.graph import Graph, Op, Value, transparent_body
 from analysis.rules import products, support
 from fusion import compat
 
@@ -23,32 +25,61 @@ from fusion import compat
 _LINEAR = support.RECOMPUTABLE | products.NAMES | {"reduce_sum", "scatter-add"}
 
 
-def scales_freely(jaxpr: core.Jaxpr, count: int) -> bool:
-    """Whether a linear map of its last `count` inputs gives one number, and a scale can cross it.
+def _carries_scale(value: Value) -> bool:
+    """Scaling a loss keeps a gradient within the range of f16, so none crosses such a type."""
+    if value.dtype not in (F32, BF16):
+        return False
+    mesh = value.aval.sharding.mesh
+    return not (mesh.manual_axes or (mesh.explicit_axes and mesh.size > 1))
 
-    Scaling a loss keeps a gradient within the range of f16, so none crosses a type of that range.
-    """
+
+def _linear_results(jaxpr: core.Jaxpr, is_linear: Sequence[bool]) -> list[bool] | None:
+    """Which results depend on the linear inputs, or None if a scale cannot cross all between."""
+    graph = Graph(jaxpr, lambda eqn: transparent_body(compat.unmarked(eqn)))
+    linear = set(itertools.compress(graph.inputs, is_linear))
+    for op in graph.ops:
+        if op.effects:
+            return None
+        if any(marks := [value in linear for value in op.inputs]):
+            if (results := _through(op, marks)) is None:
+                return None
+            linear.update(itertools.compress(op.outputs, results))
+    return [v in linear for v in graph.outputs] if all(map(_carries_scale, linear)) else None
+
+
+def _through(op: Op, is_linear: list[bool]) -> list[bool] | None:
+    """`_linear_results` for one operation."""
+    name = compat.unmarked(op.eqn).primitive.name
+    if name == "remat2":
+        return _linear_results(op.params["jaxpr"], is_linear)
+    if name == "scan":  # A carry may start as zeros, and be linear from the second turn on.
+        consts, carry, stacks = compat.scan_operands(op.params, is_linear)
+        results = _linear_results(op.params["jaxpr"], [*consts, *[True] * len(carry), *stacks])
+        return results and [True] * len(carry) + results[len(carry) :]
+    is_allowed = op.name in _LINEAR and op.name != "reduce_precision"
+    return [True] * len(op.outputs) if is_allowed else None
+
+
+def scales_freely(jaxpr: core.Jaxpr, count: int) -> bool:
+    """Whether a linear map of its last `count` inputs gives one number that a scale can cross."""
     if len(jaxpr.out_avals) != 1 or getattr(jaxpr.out_avals[0], "shape", None) != ():
         return False
-    tangent = Graph(jaxpr, lambda eqn: transparent_body(compat.unmarked(eqn)))
-    linear = set(tangent.inputs[len(tangent.inputs) - count :])
-    for op in tangent.ops:
-        if op.effects or op.name not in _LINEAR or op.name == "reduce_precision":
-            return False
-        if not linear.isdisjoint(op.inputs):
-            linear.update(op.outputs)
-    if any(value.dtype not in (F32, BF16) for value in linear):
-        return False
-    meshes = {value.aval.sharding.mesh for value in linear}
-    return not any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
+    residuals = len(jaxpr.in_avals) - count
+    return _linear_results(jaxpr, [False] * residuals + [True] * count) is not None
 
 
 def gradient(
     linear: Callable[..., Sequence[jax.Array]], avals: Sequence[jax.core.AbstractValue]
 ) -> list[jax.Array]:
-    """The gradient of a linear function from arrays of types `avals` to one number."""
-    (result,) = jax.eval_shape(linear, *avals)
-    return list(jax.linear_transpose(linear, *avals)([jnp.ones((), result.dtype)]))
+    """The gradient of a linear function from arrays of types `avals` to one number.
+
+    `jax.linear_transpose` would hoist what a loop's body rebuilds, and store it for every turn.
+    """
+    jaxpr = jax.make_jaxpr(linear)(*avals)
+    inputs = [*jaxpr.consts, *(ad.UndefinedPrimal(aval.to_ct_aval()) for aval in avals)]
+    one = jnp.ones((), jaxpr.out_avals[0].dtype)
+    cotangents = ad.backward_pass(jaxpr.with_consts([]), True, (), inputs, [one])
+    return list(map(ad.instantiate_zeros, cotangents[len(jaxpr.consts) :]))
 
 
 def along(gradients: Sequence[jax.Array], tangents: Sequence[jax.Array], dtype: DType) -> jax.Array:

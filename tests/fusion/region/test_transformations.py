@@ -159,12 +159,43 @@ def test_a_loss_keeps_its_gradient_for_any_cotangent(fuse, scale):
     check(pulled(fuse(wide_loss)), pulled(wide_loss), TALL, FLAT, jnp.float32(scale))
 
 
+def in_a_scan(layer):
+    return lambda y: lax.scan(lambda y, _: (layer(y), None), y, length=2)[0]
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.checkpoint, in_a_scan, lambda f: in_a_scan(jax.checkpoint(f))]
+)
+def test_a_loss_keeps_its_gradient_across_layers_unless_one_clips(fuse, wrap):
+    def loss(layer):
+        return lambda x, w: wide_loss(x, w, wrap(layer))
+
+    def pulled(f):
+        return lambda x, w: jax.vjp(f, x, w)[1](4.0)
+
+    assert saved(fuse(loss(jnp.abs)), TALL, FLAT) == ["f32[32,4]", "f32[4,32]"]
+    for layer in (jnp.abs, clipped):
+        check(pulled(fuse(loss(layer))), pulled(loss(layer)), TALL, FLAT)
+
+
 @pytest.mark.parametrize("transform", ["grad_of_grad", "vmap_of_grad", "checkpoint", "hessian"])
 def test_a_loss_that_keeps_its_gradient_composes(fuse, transform):
     def run(f):
         return lambda x, w: TRANSFORMATIONS[transform](lambda x, w: f(jnp.tile(x, (8, 1)), w))(x, w)
 
     check(run(fuse(wide_loss)), run(wide_loss), TALL, FLAT)
+
+
+def test_a_loss_over_scanned_attention_stacks_no_scores():
+    def layer(x, w):
+        return jax.nn.softmax((x @ w) @ x.T) @ x, None
+
+    def loss(x, ws, head):
+        return jax.nn.logsumexp(lax.scan(layer, x, ws)[0] @ head, 1).mean()
+
+    args = [jax.ShapeDtypeStruct(s, jnp.float32) for s in [(512, 32), (3, 32, 32), (32, 768)]]
+    step = jax.grad(fusion.fuse(loss, backend="triton", interpret=True), (1, 2))
+    assert "3,512,512" not in str(jax.make_jaxpr(step)(*args))
 
 
 @jax.custom_vjp
