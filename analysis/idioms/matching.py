@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -93,9 +94,13 @@ def tabulate(ops: Sequence[Op], given: Mapping[Value, np.ndarray], value: Value)
             known = dict(zip(op.outputs, results, strict=True)) | known
         return read(value)
 
-    no_mesh = jax.sharding.AbstractMesh((), ())
-    with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(no_mesh):
-        return np.asarray(jax.jit(run)(*given.values())).ravel()
+    def now(x64: bool) -> np.ndarray:
+        with jax.enable_x64(x64):
+            return np.asarray(jax.jit(run)(*given.values())).ravel()
+
+    # Another thread has neither the caller's trace nor its mesh, whose devices may be absent.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(now, jax.config.jax_enable_x64).result()
 
 
 def is_positive_zero(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Sharded code on an explicit mesh of one device gets the plan that it would with no mesh."""
+"""Sharded code on a mesh of one device gets the plan that it would with no mesh."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import P, lax
 
 import fusion
 from tests.analysis.test_shortcuts import LARGE, bf16, s32
-from tests.support import harness
+from tests.support import h100, harness
 
 
 @pytest.fixture
@@ -30,8 +30,15 @@ def loss_gradient(x, w, labels):
     return jax.value_and_grad(loss)(w)
 
 
-def in_a_shard_map_too(fn):
-    return lambda *args: (fn(*args), jax.shard_map(jnp.sin, out_specs=P())(jnp.ones(4)))
+def beside_what_needs_the_mesh(fn):
+    key = jax.random.key(0)
+
+    def others():
+        x = jax.device_put(jax.jit(lambda: jax.random.normal(key, (4, 4)))(), P("data"))
+        summed = jax.shard_map(lambda x: lax.psum(x, "data"), out_specs=P())(x)
+        return jax.new_ref(jnp.linalg.solve(summed, jnp.ones(4)))[...]
+
+    return lambda *args: (fn(*args), others())
 
 
 ROWS, COLUMNS, ADAPTER = P("data"), P(None, "model"), [bf16(2048, 16), bf16(16, 2048)]
@@ -62,10 +69,38 @@ def test_the_plan_is_that_of_no_mesh(mesh, fn, args, specs):
         assert any(expected) and plan(fn, placed(args, specs, mesh)) == expected
 
 
-@pytest.mark.parametrize("fn, args, specs", REWRITTEN.values(), ids=REWRITTEN)
-def test_what_must_stay_on_the_mesh_is_not_rewritten(mesh, fn, args, specs):
+def test_what_needs_the_mesh_keeps_nothing_else_on_it(mesh):
+    fn, args, specs = REWRITTEN["loss"]
+    _, expected = plan(fn, args)
     with jax.set_mesh(mesh):
-        assert not fusion.explain(in_a_shard_map_too(fn), *placed(args, specs, mesh)).shortcuts
+        assert plan(beside_what_needs_the_mesh(fn), placed(args, specs, mesh))[1] == expected
+        both, x = beside_what_needs_the_mesh(jnp.dot), jnp.ones((16, 16))
+        fused = jax.jit(fusion.fuse(both, backend="triton", interpret=True))
+        harness.assert_same(fused(x, x), jax.jit(both)(x, x))
+
+
+def test_a_fused_loss_keeps_its_gradient_and_not_its_logits(mesh):
+    def loss(x, w):
+        return jax.nn.logsumexp(jnp.dot(x, w, preferred_element_type=jnp.float32), 1).mean()
+
+    with jax.set_mesh(mesh):
+        args = placed([bf16(16384, 1024), bf16(1024, 65536)], [ROWS, COLUMNS], mesh)
+        pullback = jax.eval_shape(lambda *xs: jax.vjp(fusion.fuse(loss), *xs)[1], *args)
+    assert [x.shape for x in jax.tree.leaves(pullback)] == [x.shape for x in args]
+
+
+@harness.cross_compiles
+def test_a_rule_can_evaluate_indices_though_the_meshs_gpu_is_absent():
+    def routed(x, experts, ws):
+        order = jnp.argsort(experts.ravel())
+        rows = jnp.repeat(jnp.arange(len(x)), 2)[order]
+        y = lax.ragged_dot(x[rows], ws, jnp.bincount(experts.ravel(), length=len(ws)))
+        return jnp.zeros_like(x).at[rows].add(y)
+
+    mesh = jax.sharding.Mesh(np.array(h100.devices()), "data")
+    with jax.set_mesh(mesh):
+        args = placed([bf16(4096, 512), s32(4096, 2), bf16(8, 512, 512)], [ROWS, ROWS, P()], mesh)
+        assert "dot_general" not in jax.jit(fusion.fuse(routed)).lower(*args).as_text()
 
 
 def test_loops_keys_constants_reshards_and_effects_come_off_the_mesh(mesh):
