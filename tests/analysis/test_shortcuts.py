@@ -336,7 +336,8 @@ LAWS = [
 @lawful
 @given(data=st.data())
 def test_a_shortcut_changes_no_value(law, data):
-    shortened, written = jax.device_get(law.compiled(*data.draw(drawn(law.specs))))
+    # On a GPU the sign of a NaN, which ranks it, depends on how XLA fuses.
+    shortened, written = harness.on_cpu(law.compiled, *data.draw(drawn(law.specs)))
     for got, want in zip(shortened, written, strict=True):
         shown = ~np.isnan(want) if law.zero_weights else ...
         # XLA's own products differ in the sign that they give to a sum of zeros.

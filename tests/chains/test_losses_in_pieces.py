@@ -19,7 +19,7 @@ from analysis.program.graph import Graph, evaluate
 from fusion import oracle
 from tests.support import h100
 from tests.support.fusing import fusing_on
-from tests.support.harness import ON_GPU
+from tests.support.harness import ON_GPU, on_cpu
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 BATCH, TIME, WIDTH, WORDS = 2, 35, 12, 52
@@ -122,6 +122,13 @@ def paired_across_the_batch(x, w, labels):
     return optax.softmax_cross_entropy(logits(x, w), pairs).mean()
 
 
+def assert_agrees(run, written, args):
+    """On a CPU, where XLA rounds to TF32 in neither program."""
+    expected = jax.tree.leaves(on_cpu(written, *args))
+    for ours, theirs in zip(on_cpu(run, *args), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+
+
 LOSSES = [
     *(by_hand, ignoring, capped_with_bias_and_z_loss, focal),
     *(paired_by_position, paired_across_the_batch),
@@ -172,9 +179,7 @@ def test_a_loss_keeps_its_gradients_and_has_no_logits(small_budget, loss):
     run, taken = in_pieces(step(loss), *args)
     assert len(taken) == 1
     assert largest_stored(jax.make_jaxpr(run)(*args)) <= BATCH * TIME * WORDS // 2
-    expected = jax.tree.leaves(jax.jit(step(loss))(*args))
-    for ours, theirs in zip(jax.jit(run)(*args), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+    assert_agrees(run, step(loss), args)
 
 
 @pytest.mark.parametrize("rows", [(1, 64), (1, 65), (1, 70), (2, 40)])
@@ -183,9 +188,7 @@ def test_long_sequences_are_cut_along_time(small_budget, loss, rows):
     args = arguments(F32, rows=rows)
     run, _ = in_pieces(step(loss), *args)
     assert largest_stored(jax.make_jaxpr(run)(*args)) <= math.prod(rows) * WORDS // 3
-    expected = jax.tree.leaves(jax.jit(step(loss))(*args))
-    for ours, theirs in zip(jax.jit(run)(*args), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+    assert_agrees(run, step(loss), args)
 
 
 def operand_types(fn, *args):
