@@ -23,7 +23,7 @@ _BURST_SECONDS, _LONGEST_BURST = 0.03, 500
 # milliseconds after which another process may get the GPU.
 _QUEUE_SECONDS, _LONGEST_QUEUE = 2.5e-4, 16
 _LONGEST_WAIT = 0.02  # Seconds.
-_HOST_BURST = 16  # Calls. JAX makes a caller wait once 32 are in flight.
+_HOST_BURST, _HOST_ROUNDS = 12, 30  # JAX makes a caller wait once 32 calls are in flight.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 5, 25, 1.01
 
 
@@ -168,14 +168,30 @@ class _Queue:
         return seconds
 
 
-def _launching(call: Callable[[], object]) -> float:
-    """The host's seconds to launch a call. A median leaves out the times that it was held up."""
+def _launch_seconds(call: Callable[[], object]) -> tuple[float, object]:
+    """The host's median time to launch a call, and the last result."""
     readings = [time.perf_counter()]
     for _ in range(_HOST_BURST):
         result = call()
         readings.append(time.perf_counter())
-    jax.block_until_ready(result)
-    return statistics.median(np.diff(readings).tolist())
+    return statistics.median(np.diff(readings).tolist()), result
+
+
+def _launching[K](calls: Mapping[K, Callable[[], object]]) -> dict[K, float]:
+    """The host's seconds to launch each call.
+
+    A busy host's speed changes by a third from one moment to the next. So calls are compared only
+    within a round, and the quietest round gives the scale.
+    """
+    rounds, order = [], list(calls)
+    for _ in range(_HOST_ROUNDS):
+        launched = {name: _launch_seconds(calls[name]) for name in order}
+        jax.block_until_ready([result for _, result in launched.values()])
+        rounds.append([launched[name][0] for name in calls])
+        order.reverse()
+    levels = np.mean(rounds, axis=1, keepdims=True)
+    seconds = levels.min() * np.median(np.divide(rounds, levels), axis=0)
+    return dict(zip(calls, seconds.tolist(), strict=True))
 
 
 def _least[K](samplers: Mapping[K, Callable[[], float]]) -> dict[K, float]:
@@ -205,7 +221,7 @@ def queued[K](
     seconds = _least({name: _Queue(call, device).sample for name, call in calls.items()})
     if not with_host:
         return seconds
-    host = _least({name: functools.partial(_launching, call) for name, call in calls.items()})
+    host = _launching(calls)
     return {name: max(seconds[name], host[name]) for name in calls}
 
 

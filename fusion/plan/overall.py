@@ -33,6 +33,7 @@ _MOST_BRIEF_PRODUCTS = 64  # Where the host sets the pace, every kernel adds to 
 _CLEAR_WIN = 0.6  # Kernels that take under this share of XLA's time need no second look.
 _HOST_BOUND = 1e-4  # Seconds. A program that is shorter on the GPU may wait for the host.
 _HOST_LAUNCH = 1.3e-5  # What each kernel of ours adds to that.
+_OVER_THE_HOST = 0.93  # The share of XLA's time to beat there. Equal programs differ by 5% or so.
 _LABEL = "the plan"
 _FORCE = 'pass backend="mosaic" or "triton"'
 
@@ -66,6 +67,12 @@ def is_brief(program: core.Jaxpr, device: Device) -> bool:
     return _least_seconds(program, device) < _HOST_BOUND
 
 
+def _won_narrowly(chained: Chained[ChainChoice]) -> bool:
+    """A chain saves memory too, so only a trial can put it in doubt, and never an estimate."""
+    ours, xla = chained.choice.measured or (0, None)
+    return chained.choice.config is None or (xla is not None and ours > _CLEAR_WIN * xla)
+
+
 def objection(
     referee: Referee,
     plain: Graph,
@@ -92,9 +99,9 @@ def objection(
     with_host = brief and theirs < _HOST_BOUND + len(choices) * _HOST_LAUNCH
     if with_host and theirs < SMALLEST_SECONDS and referee.on_gpu:
         return Refusal("the program is so short that a kernel's launch would slow it", _FORCE)
-    is_doubtful = count > 1 and ours > _CLEAR_WIN * theirs and not chains  # Those save memory too.
+    is_close = all(map(_won_narrowly, chains)) if chains else ours > _CLEAR_WIN * theirs
     may_wait = with_host and referee.on_gpu and count <= _MOST_BRIEF_PRODUCTS
-    if not (may_wait or (is_doubtful and count <= _MOST_PRODUCTS)):
+    if not (may_wait or (is_close and 1 < count <= _MOST_PRODUCTS)):
         return None
     if targets.has_mesh(value.aval for op in plain.ops for value in op.outputs):
         return None
@@ -117,10 +124,10 @@ def objection(
         xla_seconds=theirs,
         with_host=with_host and referee.on_gpu,
     )
-    if verdict.winner != XLA or verdict.fastest_kernel is None:
+    xla, plan = verdict.seconds.get(XLA), verdict.seconds.get(_LABEL)
+    if not (xla and plan):
         return None
-    xla, plan = (f"{(verdict.seconds[label] or 0) * 1e6:.1f} µs" for label in (XLA, _LABEL))
-    return Refusal(
-        f"the whole function measured {xla} under XLA and {plan} with its kernels",
-        _FORCE,
-    )
+    if verdict.winner != XLA and not (may_wait and plan > _OVER_THE_HOST * xla):
+        return None
+    times = f"{xla * 1e6:.1f} µs under XLA and {plan * 1e6:.1f} µs with its kernels"
+    return Refusal(f"the whole function measured {times}", _FORCE)

@@ -209,7 +209,7 @@ class Runner:
         started = self._programs.items()
         futures = {label: f for (excerpt, label), f in started if excerpt is trial.excerpt}
         try:
-            calls, inputs = {}, self._inputs(trial.excerpt, futures.pop(None).result())
+            calls, inputs = {}, self._inputs(trial, futures.pop(None).result())
             for label, future in futures.items():
                 assert label is not None
                 with self._fault_into(outcome, label):
@@ -232,10 +232,11 @@ class Runner:
                 raise
             outcome.faults[label] = error.with_traceback(None)
 
-    def _inputs(self, excerpt: Excerpt, make: jax.stages.Compiled) -> Iterator[list[jax.Array]]:
-        size = sum(value.nbytes for value in excerpt.inputs) or 1
+    def _inputs(self, trial: Trial, make: jax.stages.Compiled) -> Iterator[list[jax.Array]]:
+        size = sum(value.nbytes for value in trial.excerpt.inputs) or 1
         room = min(_ROTATED_BYTES, _free_bytes(self._device) / 4)
-        copies = int(min(room // size + 1, _MOST_COPIES))
+        # New addresses make the host update a command buffer, which a whole program seldom needs.
+        copies = 1 if trial.with_host else int(min(room // size + 1, _MOST_COPIES))
         return itertools.cycle([make(np.uint32(seed)) for seed in range(copies)])
 
     def _call(

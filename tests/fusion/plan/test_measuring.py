@@ -205,12 +205,24 @@ def test_a_plan_whose_kernels_win_alone_but_lose_together_goes_to_xla(watch, mon
     assert len(reasons) == 2 and all("the whole function measured" in r.why for r in reasons)
 
 
+@pytest.mark.parametrize("xla, is_kept", [(0.55, False), (2.0, True)], ids=["narrowly", "clearly"])
+def test_so_does_a_plan_whose_chain_won_only_narrowly(watch, monkeypatch, xla, is_kept):
+    def stopwatch_(calls, *how):
+        return watch(calls, *how) | ({"the plan": 3.0} if "the plan" in calls else {})
+
+    watch.xla = xla
+    monkeypatch.setattr(referee, "_HOPELESS", 1e9)
+    monkeypatch.setattr(stopwatch, "queued", stopwatch_)
+    found = report(lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, [spec(256, 16)] * 3)
+    assert bool(found.fusions) == is_kept
+
+
 def test_a_brief_program_must_also_win_by_the_hosts_clock_but_not_in_a_loop(watch, monkeypatch):
     def looped(x, scale, w):
         return jax.lax.map(lambda x: layer(x, scale, w), jnp.broadcast_to(x, (10**5, *x.shape)))
 
     def stopwatch_(calls, device, with_host):
-        return watch(calls, device, with_host) | ({"XLA": 0.1} if with_host else {})
+        return watch(calls, device, with_host) | ({"XLA": 0.52} if with_host else {})  # Too close.
 
     monkeypatch.setattr(referee.Referee, "on_gpu", True)
     monkeypatch.setattr(stopwatch, "queued", stopwatch_)
@@ -252,6 +264,22 @@ def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkey
     queue = stopwatch._Queue(call, jax.devices("cpu")[0])
     assert [queue.sample() for _ in range(2)] == [pytest.approx(40e-6)] * 2
     assert len(calls) == 1 + 7
+
+
+def test_launches_are_compared_at_one_moment_of_a_busy_host(monkeypatch):
+    now, speeds = [0.0], iter(np.random.default_rng(0).uniform(1, 2, 100))
+    load = [1.0]
+
+    def takes(seconds):
+        def call():
+            now[0] += seconds * load[0]
+
+        return call
+
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(jax, "block_until_ready", lambda _: load.insert(0, next(speeds)))
+    seconds = stopwatch._launching({"quick": takes(5e-5), "slow": takes(6e-5)})
+    assert seconds == pytest.approx({"quick": 5e-5, "slow": 6e-5})
 
 
 def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monkeypatch):
