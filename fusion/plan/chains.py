@@ -169,6 +169,8 @@ class ChainChooser:
             is_clear = expected <= apart * margin
             if is_clear or (_deserves_trial(family) and expected <= apart * _WORTH_A_TRIAL):
                 verdict = self._judge(graph, family, labelled, expected, apart)
+                if verdict.winner not in (None, XLA, *labelled):
+                    verdict = Verdict(unmeasured="its stored trial chose no kernel that is known")
             # While a trial is still to run, the draft takes the chain.
             if not (is_clear or verdict.winner or verdict.unmeasured == PENDING):
                 raise Refusal(
