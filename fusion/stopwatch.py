@@ -9,7 +9,7 @@ import pathlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ _BURST_SECONDS, _LONGEST_BURST = 0.03, 500
 # milliseconds after which another process may get the GPU.
 _QUEUE_SECONDS, _LONGEST_QUEUE = 2.5e-4, 16
 _LONGEST_WAIT = 0.02  # Seconds.
-_HOST_BURST, _HOST_ROUNDS = 12, 30  # JAX makes a caller wait once 32 calls are in flight.
+_HOST_BURST = 64  # Calls.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 5, 25, 1.01
 
 
@@ -168,61 +168,33 @@ class _Queue:
         return seconds
 
 
-def _launch_seconds(call: Callable[[], object]) -> tuple[float, object]:
-    """The host's median time to launch a call, and the last result."""
-    readings = [time.perf_counter()]
-    for _ in range(_HOST_BURST):
-        result = call()
-        readings.append(time.perf_counter())
-    return statistics.median(np.diff(readings).tolist()), result
+def queued[K](
+    calls: Mapping[K, Callable[[], object]], device: jax.Device, with_host: Collection[K] = ()
+) -> dict[K, float]:
+    """The device's seconds for each call, with the gaps between its kernels.
 
+    It needs no profiler, so it works while one is running. Calls take turns until each one's best
+    samples agree, since whatever else runs on the machine can only add time.
 
-def _launching[K](calls: Mapping[K, Callable[[], object]]) -> dict[K, float]:
-    """The host's seconds to launch each call.
-
-    A busy host's speed changes by a third from one moment to the next. So calls are compared only
-    within a round, and the quietest round gives the scale.
+    Args:
+        with_host: the calls that go by the wall clock, which also counts the host's launches.
     """
-    rounds, order = [], list(calls)
-    for _ in range(_HOST_ROUNDS):
-        launched = {name: _launch_seconds(calls[name]) for name in order}
-        jax.block_until_ready([result for _, result in launched.values()])
-        rounds.append([launched[name][0] for name in calls])
-        order.reverse()
-    levels = np.mean(rounds, axis=1, keepdims=True)
-    seconds = levels.min() * np.median(np.divide(rounds, levels), axis=0)
-    return dict(zip(calls, seconds.tolist(), strict=True))
 
+    def sampler(name: K) -> Callable[[], float]:
+        if device.platform != "gpu":
+            return functools.partial(_burst, calls[name], 1)
+        if name in with_host:
+            return functools.partial(_burst, calls[name], _HOST_BURST)
+        return _Queue(calls[name], device).sample
 
-def _least[K](samplers: Mapping[K, Callable[[], float]]) -> dict[K, float]:
-    """They take turns until each one's best samples agree, since other work can only add time."""
-    samples: dict[K, list[float]] = {name: [] for name in samplers}
+    samplers = {name: sampler(name) for name in calls}
+    samples: dict[K, list[float]] = {name: [] for name in calls}
     for done in range(1, _MOST_ROUNDS + 1):
         for name, sample in samplers.items():
             samples[name] = sorted([*samples[name], sample()])
         if done >= _FEWEST_ROUNDS and all(s[2] <= _STEADY * s[0] for s in samples.values()):
             break
     return {name: times[0] for name, times in samples.items()}
-
-
-def queued[K](
-    calls: Mapping[K, Callable[[], object]], device: jax.Device, with_host: bool = False
-) -> dict[K, float]:
-    """The device's seconds for each call, with the gaps between its kernels.
-
-    It needs no profiler, so it works while one is running.
-
-    Args:
-        with_host: give the host's time to launch a call instead, where that is longer and so sets
-            the pace. A wall clock would also count the turns that other processes have at the GPU.
-    """
-    if device.platform != "gpu":
-        return _least({name: functools.partial(_burst, call, 1) for name, call in calls.items()})
-    seconds = _least({name: _Queue(call, device).sample for name, call in calls.items()})
-    if not with_host:
-        return seconds
-    host = _launching(calls)
-    return {name: max(seconds[name], host[name]) for name in calls}
 
 
 def _median(timings: Sequence[Timing]) -> Timing:

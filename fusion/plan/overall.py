@@ -33,7 +33,6 @@ _MOST_BRIEF_PRODUCTS = 64  # Where the host sets the pace, every kernel adds to 
 _CLEAR_WIN = 0.6  # Kernels that take under this share of XLA's time need no second look.
 _HOST_BOUND = 1e-4  # Seconds. A program that is shorter on the GPU may wait for the host.
 _HOST_LAUNCH = 1.3e-5  # What each kernel of ours adds to that.
-_OVER_THE_HOST = 0.93  # The share of XLA's time to beat there. Equal programs differ by 5% or so.
 _LABEL = "the plan"
 _FORCE = 'pass backend="mosaic" or "triton"'
 
@@ -125,9 +124,8 @@ def objection(
         with_host=with_host and referee.on_gpu,
     )
     xla, plan = verdict.seconds.get(XLA), verdict.seconds.get(_LABEL)
-    if not (xla and plan):
-        return None
-    if verdict.winner != XLA and not (may_wait and plan > _OVER_THE_HOST * xla):
+    if verdict.winner != XLA or not (xla and plan):
         return None
     times = f"{xla * 1e6:.1f} µs under XLA and {plan * 1e6:.1f} µs with its kernels"
-    return Refusal(f"the whole function measured {times}", _FORCE)
+    launches = " and their launches" if may_wait else ""
+    return Refusal(f"the whole function measured {times}{launches}", _FORCE)

@@ -172,7 +172,7 @@ class Referee:
             key: names what `ops` compute, the same in every process.
             what: names it for people.
             seconds, xla_seconds: the cost model's times for the first alternative and for XLA.
-            with_host: count the host's time to launch them, as for a program by itself.
+            with_host: count the host's time to launch the alternatives, as for a whole program.
         """
         if self.is_idle:
             return self.idle
@@ -183,7 +183,7 @@ class Referee:
         excerpt = self._excerpt(graph, ops)
         if len(excerpt.inputs) > _MOST_INPUTS and len(ops) < len(graph.ops):
             return Verdict(unmeasured=f"with its neighbours it reads {len(excerpt.inputs)} arrays")
-        key = f"{key}-{excerpt.digest}" + "-host" * with_host
+        key = f"{key}-{excerpt.digest}" + "-clock" * with_host
         if key not in self._docket.verdicts and key not in self._docket.open:
             if known := consensus.settled(self._question(key)):
                 self._docket.verdicts[key] = Verdict(**known)

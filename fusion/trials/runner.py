@@ -40,7 +40,8 @@ class Trial:
 
     Attributes:
         decisive: seconds that XLA cannot reach. If an alternative does, XLA is not even compiled.
-        with_host: whether the host's time to launch the program counts.
+        with_host: whether the alternatives pay for the host's time to launch them. XLA's side never
+            does: that time is too noisy to compare, and this way noise can only keep XLA.
     """
 
     excerpt: Excerpt
@@ -217,7 +218,8 @@ class Runner:
             with turns.timing(self._card, quiet_by - time.monotonic()) as is_ours:
                 if not is_ours:
                     raise TimeoutError("another process never gave up its turn at the GPU")
-                outcome.seconds = stopwatch.queued(calls, self._device, trial.with_host)
+                launched = calls.keys() - {XLA} if trial.with_host else ()
+                outcome.seconds = stopwatch.queued(calls, self._device, launched)
         except Exception as error:  # Whatever it is, the cost model can still decide.
             outcome.obstacle = " ".join(str(error).split())[:200] or type(error).__name__
         return outcome

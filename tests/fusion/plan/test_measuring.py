@@ -147,6 +147,18 @@ def test_a_stored_winner_that_is_no_candidate_is_ignored(watch, cache):
     assert len(watch.trials) == 1
 
 
+def test_so_is_one_of_a_chain(watch, cache):
+    def attention(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    (kernel,) = report(attention, [spec(256, 16)] * 3).fusions
+    stored = json.loads(cache.read_text())
+    stored["trials"][0]["seconds"] = {"XLA": 1.0, "mosaic (1x1, 9 stages)": 0.5}
+    cache.write_text(json.dumps(stored))
+    (again,) = report(attention, [spec(256, 16)] * 3).fusions
+    assert again.config == kernel.config and again.measured is None
+
+
 def test_nothing_is_timed_unless_asked_or_on_a_gpu(watch, monkeypatch):
     report(measure=None), report(measure=False), report(backend="triton")
     if targets.present() is None:
@@ -222,7 +234,7 @@ def test_a_brief_program_must_also_win_by_the_hosts_clock_but_not_in_a_loop(watc
         return jax.lax.map(lambda x: layer(x, scale, w), jnp.broadcast_to(x, (10**5, *x.shape)))
 
     def stopwatch_(calls, device, with_host):
-        return watch(calls, device, with_host) | ({"XLA": 0.52} if with_host else {})  # Too close.
+        return watch(calls, device, with_host) | ({"XLA": 0.1} if with_host else {})
 
     monkeypatch.setattr(referee.Referee, "on_gpu", True)
     monkeypatch.setattr(stopwatch, "queued", stopwatch_)
@@ -266,23 +278,7 @@ def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkey
     assert len(calls) == 1 + 7
 
 
-def test_launches_are_compared_at_one_moment_of_a_busy_host(monkeypatch):
-    now, speeds = [0.0], iter(np.random.default_rng(0).uniform(1, 2, 100))
-    load = [1.0]
-
-    def takes(seconds):
-        def call():
-            now[0] += seconds * load[0]
-
-        return call
-
-    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(jax, "block_until_ready", lambda _: load.insert(0, next(speeds)))
-    seconds = stopwatch._launching({"quick": takes(5e-5), "slow": takes(6e-5)})
-    assert seconds == pytest.approx({"quick": 5e-5, "slow": 6e-5})
-
-
-def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monkeypatch):
+def test_a_slow_wait_does_not_shorten_a_burst(monkeypatch):
     now = [0.0]
 
     def takes(seconds):
@@ -294,12 +290,26 @@ def test_a_slow_wait_neither_shortens_a_burst_nor_counts_as_the_hosts_time(monke
     monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(jax, "block_until_ready", takes(2e-3))
     assert stopwatch.wall_clock({"call": takes(5e-5)})["call"] == pytest.approx(5e-5, rel=0.12)
+
+
+def test_only_the_plan_pays_for_its_launches_though_both_sides_step_one_state(monkeypatch):
+    def update(x, scale, w):
+        return w - x.T @ layer(x, scale, w)
+
+    def on_a_gpu(calls, device, with_host, queued=stopwatch.queued):
+        if not with_host:
+            return {label: 1.0 if label == "XLA" else 0.5 for label in calls}
+        return queued(calls, types.SimpleNamespace(platform="gpu"), with_host)
+
+    monkeypatch.setattr(referee.Referee, "on_gpu", True)
+    monkeypatch.setattr(overall, "SMALLEST_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "queued", on_a_gpu)
+    monkeypatch.setattr(stopwatch, "_HOST_BURST", 2)
     monkeypatch.setattr(stopwatch, "_gpu_clock", lambda device: None)
-    monkeypatch.setattr(stopwatch._Queue, "sample", lambda self: 6e-5)
-    calls, gpu = {"quick": takes(5e-5), "slow": takes(7e-5)}, types.SimpleNamespace(platform="gpu")
-    assert stopwatch.queued(calls, gpu, with_host=True) == pytest.approx(
-        {"quick": 6e-5, "slow": 7e-5}
-    )
+    monkeypatch.setattr(stopwatch._Queue, "sample", lambda self: self._call() and 3e-6)
+    found = fusion.explain(jax.jit(fused(update), donate_argnums=2), *SPECS)
+    assert not found.fusions
+    assert re.search("measured 3.0 µs under XLA .* and their launches", found.declined[0].why)
 
 
 @harness.cross_compiles
