@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 import warnings
+import zlib
 from unittest import mock
 
 import jax
@@ -87,13 +88,13 @@ def _choosing(backend: str, seed: int):
 
 
 @contextlib.contextmanager
-def _placed(program: Program, seed: int):
-    """The arguments, on the program's mesh. That has two devices, or for some seeds one."""
+def _placed(program: Program):
+    """The arguments, on the program's mesh. That has two devices, or for some programs one."""
     if program.placement is None:
         yield jax.device_put(program.args)
         return
     axis_types = (program.placement.axis_type,)
-    devices = np.array(jax.devices()[: 2 if seed % 7 > 1 else 1])
+    devices = np.array(jax.devices()[: 2 if zlib.crc32(str(program).encode()) % 3 else 1])
     mesh = jax.sharding.Mesh(devices, (AXIS,), axis_types=axis_types)
     with jax.set_mesh(mesh):
         yield jax.device_put(program.args, program.placement.shardings(mesh))
@@ -117,7 +118,7 @@ def run(program: Program, backend: str, seed: int = 0, *, keeps_casts: bool = Tr
 
     if backend == "widened":
         return call(widened(program.fn), program.args), Reach()
-    with _placed(program, seed) as args, _choosing(backend, seed), warnings.catch_warnings():
+    with _placed(program) as args, _choosing(backend, seed), warnings.catch_warnings():
         if backend == "xla":
             return call(program.under(unchanged), args), Reach()
         warnings.simplefilter("error", fusion.KernelBuildWarning)
