@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from analysis.dtypes import BOOL, F16, F32, DType
-from analysis.ir.chain import Decay, Inner, Total, is_short
+from analysis.ir.chain import Decay, Inner, Total, is_short, is_short
 from analysis.ir.nodes import Apply, Constant, Node, constant
 from analysis.ir.simplify import is_constant
 from analysis.ir.terms import Term, find, rewrite, walk
@@ -129,7 +129,8 @@ def masks(roots: object, hides: Callable[[Node, bool], bool]) -> dict[Node, bool
                 for part in parts:
                     assume(part, value)
             case _:
-                if not find(condition, Inner):
+                # One that varies along a short axis belongs to a layer before the scores.
+                if not find(condition, Inner) and not any(map(is_short, condition.names)):
                     found.setdefault(condition, value)
 
     for term in walk(roots):

@@ -229,3 +229,12 @@ def test_each_shared_term_of_a_weight_is_bounded_once():
     with spy as calls:
         assert visited(fn, *harness.arrays(qkv("", 256, 256, 16))) == (4, 6)
     assert calls.call_count < 2**12
+
+
+@mostly_triton
+def test_a_select_in_a_layer_before_the_scores_is_no_mask(backend):
+    def fn(x, w, keep, k, v):
+        return mix(jnp.tanh(scores(jnp.where(keep > 0, x @ w, 0), k)), v)
+
+    specs = "bf16[200,16]~1 bf16[16,32]~1 bf16[200,32]~1 bf16[300,32]~1 bf16[300,16]~1"
+    check(fn, specs, backend=backend, block_m=64)
