@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from analysis import dtypes
 from analysis.chains import online
@@ -102,24 +102,34 @@ class Sweeps:
         """Whether one kernel compares its scores with a maximum that another kernel found.
 
         Each computes the scores itself, so no score need equal it. A softmax's own shift does not
-        count: JAX's derivative compares with that too, but only for a cotangent that cancels.
+        count in reverse mode, which compares with that too, but only for a cotangent that cancels.
+        Forward mode sums the tangents at the maximum and divides by their number, which may be 0.
         """
-        totals = find([sweep.nodes for sweep in self.all], Total)
-        sums = [total.weight for total in totals if total.values is None]
+        nodes = [sweep.nodes for sweep in self.all]
+        sums = [total.weight for total in find(nodes, Total) if total.values is None]
         shifted = {decay.value for decay in find(sums, Decay)}
+        return bool(self._comparisons(nodes, unless=shifted)) or any(
+            not set(find(weight, Inner)) <= set(find(comparisons, Inner))
+            for weight in sums
+            if (comparisons := self._comparisons(weight))
+        )
+
+    def _comparisons(self, roots: object, unless: Collection[Node] = ()) -> list[Apply]:
+        """Those of scores with another sweep's maximum, but not with the maxima of `unless`."""
         maxima = {
             load.array
             for sweep in self.all
             for load, node in sweep.statistics.items()
             if isinstance(load, Load)
-            and any(top.op == "max" and top.weight not in shifted for top in find(node, Total))
+            and any(top.op == "max" and top.weight not in unless for top in find(node, Total))
         }
-        return any(
-            node.op in elementwise.COMPARISONS
+        return [
+            node
+            for node in find(roots, Apply)
+            if node.op in elementwise.COMPARISONS
             and find(node, Inner)
             and any(load.array in maxima for load in find(node, Load))
-            for node in find([sweep.nodes for sweep in self.all], Apply)
-        )
+        ]
 
     def _total(self, sink: Sink) -> Node:
         weight, values = self._reading.terms(sink)

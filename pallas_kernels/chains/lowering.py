@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from analysis.dtypes import BOOL, F16, F32, DType
-from analysis.ir.chain import Decay, Inner, Total, is_short, is_short
+from analysis.ir.chain import Decay, Inner, Total, is_short
 from analysis.ir.nodes import Apply, Constant, Node, constant
 from analysis.ir.simplify import is_constant
 from analysis.ir.terms import Term, find, rewrite, walk

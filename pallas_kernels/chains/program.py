@@ -57,7 +57,8 @@ def lowered_writes(chain: Chain) -> tuple[Write, ...]:
     writes = tuple(result.writes[0] for result in chain.results)
     numerics = ChainNumerics(writes)
     lowered = tuple(Write(numerics.in_memory(w.value), w.address, w.guard) for w in writes)
-    exponents = [x for x in find(writes, Apply) if x.op == "exp"] + find(writes, Decay)
+    # A kernel that only looks for the greatest score must compute scores as the others do.
+    exponents = [x for x in find(writes, Apply) if x.op in ("exp", "eq")] + find(writes, Decay)
     is_capped = any(x.op == "tanh" for x in find(exponents, Apply))
     return lowering.for_speed(lowered, is_capped and chain.is_kernel and chain.operand_type != F32)
 

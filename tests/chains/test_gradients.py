@@ -253,3 +253,22 @@ def test_a_maximum_fits_scores_that_another_kernel_computes_again(dtype, step):
     fused = fusion.fuse(loss, backend="triton", interpret=not harness.ON_GPU, strict=True)
     result = jax.jit(jax.grad(fused, (0, 1, 2)))(*args)
     harness.assert_right(jax.grad(loss, (0, 1, 2)), args, result)
+
+
+@pytest.mark.parametrize("floor", [-jnp.inf, 0.5], ids=["plain", "with a sink"])
+def test_the_tangent_of_a_shift_finds_the_maximum_of_capped_scores(floor):
+    def capped(q, k, v):
+        s = 20 * jnp.tanh(jnp.dot(q, k.T, preferred_element_type=F32) / 20)
+        top = jnp.maximum(s.max(-1, keepdims=True), floor)
+        e = jnp.exp(s - top)
+        return mix(e / (e.sum(-1, keepdims=True) + jnp.exp(floor - top)), v)
+
+    def both_modes(q, k, v):
+        tangent = jax.jvp(capped, (q, k, v), (k, q, v))[1]
+        return tangent, jax.grad(lambda q: capped(q, -k, v).astype(F32).sum())(q)
+
+    args = harness.arrays("bf16[33,72] bf16[33,72] bf16[33,40]")
+    results = jax.jit(fusion.fuse(both_modes, backend="triton", interpret=not harness.ON_GPU))(
+        *args
+    )
+    harness.assert_right(both_modes, args, results)
