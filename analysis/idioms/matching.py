@@ -105,7 +105,7 @@ def tabulate(ops: Sequence[Op], given: Mapping[Value, np.ndarray], value: Value)
 
 def is_positive_zero(value: Value) -> bool:
     number = history(value, "broadcast_in_dim", CAST)[0].scalar
-    return number is not None and number == 0 and not np.signbit(np.real(number))
+    return number is not None and bool(number == 0) and not np.signbit(np.real(number))
 
 
 def plus_zero(x: jax.Array) -> jax.Array:

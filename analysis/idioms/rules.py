@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -52,7 +51,8 @@ def _slice(op: Op) -> Replacement:
     out = op.output
     if out.size != 0 or out.dtype not in dtypes.NAMES:
         return None
-    return functools.partial(jnp.zeros, out.shape, out.dtype), ()
+    varying = tuple(out.aval.mat.varying)  # In a `shard_map`, its users expect the same type.
+    return lambda: lax.pcast(jnp.zeros(out.shape, out.dtype), varying, to="varying"), ()
 
 
 _RULES = {

@@ -293,6 +293,11 @@ KINDS = [
         "many_terms": Law(
             "", lambda x, y, v: (x[:, None] - y).sum(-1) @ v, "f32[4,17]~ f32[5,17]~ f32[5,2]~"
         ),
+        "a_fill_other_than_zero": Law(
+            "",
+            lambda x, y: jnp.where(jnp.eye(4, dtype=bool), x @ y, np.float32(-1)).sum(1),
+            "f32[4,3]~ f32[3,4]~",
+        ),
         "no_product_follows": Law(
             "", lambda x, y: jnp.abs(x[:, None] - y).sum(-1), "f32[4,3]~ f32[5,3]~"
         ),

@@ -63,3 +63,15 @@ def test_a_loss_on_each_shard_stores_no_logits(check_vma):
     assert all(result.array.size <= 24 for result in kernel.gemm.results)
     result = harness.fused(mapped, "triton")(*args)
     np.testing.assert_allclose(result, jax.jit(mapped)(*args), rtol=1e-4, atol=1e-5)
+
+
+def test_an_empty_piece_still_varies_between_devices():
+    def local(x, w):
+        empty, rest = jnp.split(x @ w, [0], axis=1)
+        return jnp.cumsum(empty * x[:, :1]).sum() + rest
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "rows")
+    specs = {"mesh": mesh, "in_specs": (P("rows"), P()), "out_specs": P("rows")}
+    x, w = np.ones((32, 16), np.float32), np.ones((16, 16), np.float32)
+    fused = jax.shard_map(fusion.fuse(local, backend="triton", interpret=True), **specs)
+    np.testing.assert_array_equal(jax.jit(fused)(x, w), x @ w)
