@@ -32,7 +32,7 @@ class Lookahead:
         self, jaxpr: core.Jaxpr, options: Options, device: Device, referee: Referee
     ) -> None:
         self._options, self._device, self._referee = options, device, referee
-        self._donations = [(str(x), i in referee.donated) for i, x in enumerate(jaxpr.in_avals)]
+        self._jaxpr = jaxpr
         self._drafters: dict[Hashable, Drafter] = {}
 
     def ask(self, graph: Graph, decisions: Decisions) -> None:
@@ -57,5 +57,7 @@ class Lookahead:
         return [plan.graph] if plan else []
 
     def _donated(self, op: Op, body: core.Jaxpr) -> Collection[int]:
-        carried = carried_positions(op.name, op.params, body)
-        return carried or reuse.donated_positions(list(map(str, body.in_avals)), self._donations)
+        if carried := carried_positions(op.name, op.params, body):
+            return carried
+        outer = [(str(x), i in self._referee.donated) for i, x in enumerate(self._jaxpr.in_avals)]
+        return reuse.donated_positions(list(map(str, body.in_avals)), outer)
