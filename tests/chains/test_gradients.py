@@ -268,7 +268,4 @@ def test_the_tangent_of_a_shift_finds_the_maximum_of_capped_scores(floor):
         return tangent, jax.grad(lambda q: capped(q, -k, v).astype(F32).sum())(q)
 
     args = harness.arrays("bf16[33,72] bf16[33,72] bf16[33,40]")
-    results = jax.jit(fusion.fuse(both_modes, backend="triton", interpret=not harness.ON_GPU))(
-        *args
-    )
-    harness.assert_right(both_modes, args, results)
+    harness.assert_right(both_modes, args, harness.fused(both_modes, "triton")(*args))

@@ -76,6 +76,7 @@ def test_what_needs_the_mesh_keeps_nothing_else_on_it(mesh):
         assert plan(beside_what_needs_the_mesh(fn), placed(args, specs, mesh))[1] == expected
         both, x = beside_what_needs_the_mesh(jnp.dot), jnp.ones((16, 16))
         fused = jax.jit(fusion.fuse(both, backend="triton", interpret=True))
+        assert fusion.explain(both, x, x, backend="triton").fusions
         harness.assert_same(fused(x, x), jax.jit(both)(x, x))
 
 

@@ -73,5 +73,6 @@ def test_an_empty_piece_still_varies_between_devices():
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "rows")
     specs = {"mesh": mesh, "in_specs": (P("rows"), P()), "out_specs": P("rows")}
     x, w = np.ones((32, 16), np.float32), np.ones((16, 16), np.float32)
-    fused = jax.shard_map(fusion.fuse(local, backend="triton", interpret=True), **specs)
+    kernel = fusion.fuse(local, backend="triton", interpret=True, strict=True)
+    fused = jax.shard_map(kernel, **specs)
     np.testing.assert_array_equal(jax.jit(fused)(x, w), x @ w)
