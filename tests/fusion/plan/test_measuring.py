@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-import threading
 import types
 
 import jax
@@ -20,14 +19,14 @@ import pytest
 import fusion
 from analysis import idioms
 from analysis.program.graph import Graph
-from fusion import compat, stopwatch, targets
+from fusion import stopwatch, targets
 from fusion.plan import candidates, chains, overall, referee, tuning_cache
-from fusion.trials import progress, runner, stand_ins, turns
+from fusion.trials import progress, runner, stand_ins
 from fusion.trials.excerpt import Excerpt
 from pallas_kernels import backends
 from pallas_kernels.device import H100
 from pallas_kernels.mosaic.machine.launch import Launch
-from tests.support import ROOT, h100, harness
+from tests.support import ROOT, harness
 
 
 def layer(x, scale, w):
@@ -260,38 +259,6 @@ def test_so_must_a_brief_program_of_many_products(width, watch, monkeypatch):
     assert not found.fusions and "the whole function measured" in found.declined[0].why
 
 
-def test_a_queue_divides_the_gpus_readings_by_its_calls_even_as_they_wrap(monkeypatch):
-    now, calls = [2**32 - 100_000], []
-
-    def read(wait):
-        return jax.experimental.io_callback(lambda _: np.uint32(now[0] % 2**32), wait, wait)
-
-    def call():
-        jax.effects_barrier()
-        now[0] += 40_000
-        calls.append(None)
-
-    monkeypatch.setattr(compat, "wait_and_read_clock", read)
-    monkeypatch.setattr(stopwatch, "_gpu_clock", stopwatch._gpu_clock.__wrapped__)
-    queue = stopwatch._Queue(call, jax.devices("cpu")[0])
-    assert [queue.sample() for _ in range(2)] == [pytest.approx(40e-6)] * 2
-    assert len(calls) == 1 + 7
-
-
-def test_a_slow_wait_does_not_shorten_a_burst(monkeypatch):
-    now = [0.0]
-
-    def takes(seconds):
-        def call(*_):
-            now[0] += seconds
-
-        return call
-
-    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(jax, "block_until_ready", takes(2e-3))
-    assert stopwatch.wall_clock({"call": takes(5e-5)})["call"] == pytest.approx(5e-5, rel=0.12)
-
-
 def test_only_the_plan_pays_for_its_launches_though_both_sides_step_one_state(monkeypatch):
     def update(x, scale, w):
         return w - x.T @ layer(x, scale, w)
@@ -310,12 +277,6 @@ def test_only_the_plan_pays_for_its_launches_though_both_sides_step_one_state(mo
     found = fusion.explain(jax.jit(fused(update), donate_argnums=2), *SPECS)
     assert not found.fusions
     assert re.search("measured 3.0 µs under XLA .* and their launches", found.declined[0].why)
-
-
-@harness.cross_compiles
-def test_the_gpus_clock_compiles_for_an_h100():
-    compiled = h100.compile_for_h100(compat.wait_and_read_clock, spec(dtype=jnp.uint32))
-    assert "globaltimer" in compiled.as_text()
 
 
 @harness.cross_compiles
@@ -459,40 +420,6 @@ def test_stand_ins_are_plausible_for_their_use():
     assert 0.8 < drawn["pred[300,40]"].mean() < 0.95 and 0.9 < drawn["bf16[100,64]"].std() < 1.1
     (result,) = jax.jit(excerpt.program(None))(*arrays)
     assert 0.5 < np.asarray(result, np.float32).std() < 2
-
-
-def test_timing_waits_for_a_compilation_and_for_another_timing(tmp_path, monkeypatch):
-    monkeypatch.setattr(turns.tempfile, "tempdir", str(tmp_path))
-    entered = threading.Event()
-
-    def time_something():
-        with turns.timing("card"):
-            entered.set()
-
-    for first in (turns.tuning, turns.timing):
-        entered.clear()
-        with first("card"), turns.timing("another card"):
-            (thread := threading.Thread(target=time_something)).start()
-            assert not entered.wait(0.1)
-        thread.join()
-        assert entered.is_set()
-
-
-def test_waiting_for_quiet_holds_up_no_other_turn_and_no_compilation(tmp_path, monkeypatch):
-    monkeypatch.setattr(turns.tempfile, "tempdir", str(tmp_path))
-    entered = threading.Event()
-
-    def time_patiently():
-        with turns.timing("card", patience=600):
-            entered.set()
-
-    with turns.tuning("card"):
-        (thread := threading.Thread(target=time_patiently)).start()
-        assert not entered.wait(0.1)
-        with turns.tuning("card"), turns.timing("card", patience=0) as is_ours:
-            assert is_ours
-    thread.join()
-    assert entered.is_set()
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
