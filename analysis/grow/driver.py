@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from analysis.grow import reuse
 from analysis.grow.downstream import LATE, is_statistic
+from analysis.grow.endings import with_early_endings
 from analysis.grow.growth import HEAD, PARTS, TAIL, Growth, grow, may_move_scales
 from analysis.grow.observed import KERNELS, observe
 from analysis.grow.site import Site
@@ -131,7 +132,8 @@ def fuse_products[T](
     observed = observe(graph)
     takers = reuse.takers(graph, donated)
     alone: set[Op] = set()  # Products that made no kernel with their siblings.
-    ops, position = graph.ops, 0
+    graph.ops = ops = with_early_endings(graph.ops)
+    position = 0
     while position < len(ops):
         op = ops[position]
         if op.name not in products.NAMES or op.dead or op in declined:

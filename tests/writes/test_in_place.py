@@ -1,11 +1,15 @@
 """A result that takes the buffer of an input which the kernel also reads."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import lax
 
 import fusion
+from analysis.grow import limits
 from benchmarks.workloads import writes
 from tests.support import h100, harness
 from tests.support.harness import on_each_backend
@@ -87,3 +91,39 @@ def test_an_optimiser_step_copies_nothing(backend):
     assert h100.backends(compiled) == [backend]
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20
     assert " copy(" not in compiled.as_text()
+
+
+def train(optimiser, weights, state, x):
+    def loss(weights):
+        y = functools.reduce(lambda h, w: jnp.tanh(h @ w.astype(h.dtype)), weights, x)
+        return jnp.square(y.astype(F32)).mean()
+
+    updates, state = optimiser.update(jax.grad(loss)(weights), state, weights)
+    return optax.apply_updates(weights, updates), state
+
+
+SCHEDULE = optax.warmup_cosine_decay_schedule(0.1, 0.2, 10, 100)
+OPTIMISERS = {"adamw": optax.adamw(SCHEDULE), "momentum": optax.sgd(0.1, 0.9, nesterov=True)}
+
+
+@pytest.mark.parametrize("optimiser", OPTIMISERS.values(), ids=OPTIMISERS)
+def test_each_update_of_a_deep_model_follows_its_own_gradient(optimiser):
+    weights = [jax.ShapeDtypeStruct((64, 64), F32)] * 40
+    args = weights, jax.eval_shape(optimiser.init, weights), *harness.arrays("bf16[72,64]")
+    step = jax.jit(functools.partial(train, optimiser), donate_argnums=(0, 1))
+    report = fusion.explain(step, *args, backend="triton")
+    updated = [kernel.arguments[x.base] for kernel in report.fusions for x in kernel.gemm.updates]
+    assert set(updated) >= set(range(len(weights)))
+
+
+def test_updates_that_are_moved_up_are_right(monkeypatch):
+    monkeypatch.setattr(limits, "LOOKAHEAD", 24)
+    optimiser, (x, *weights) = (
+        OPTIMISERS["momentum"],
+        harness.arrays("f32[40,32] " + "f32[32,32] " * 4),
+    )
+    weights = [w / 8 for w in weights]
+    step, args = functools.partial(train, optimiser), (weights, optimiser.init(weights), x)
+    fused = fusion.fuse(step, backend="triton", strict=True, interpret=not harness.ON_GPU)
+    result = jax.jit(fused, donate_argnums=(0, 1))(*jax.tree.map(jnp.array, args))
+    harness.assert_right(step, args, result)
