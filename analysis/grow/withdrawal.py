@@ -11,13 +11,13 @@ import functools
 import jax
 
 from analysis.program.graph import Graph, Restatement, evaluate
-from analysis.rules import reductions
+from analysis.rules import products, reductions
 
 
 def _is_idle(restated: Restatement) -> bool:
-    """Whether XLA would run all of its reductions, and on the values that it was made for."""
+    """Whether XLA would run all of its sums, and on the values that it was made for."""
     live = [op for op in restated.new if not op.dead]
-    sums = [op for op in restated.new if op.name in reductions.KINDS]
+    sums = [op for op in restated.new if op.name in (*reductions.KINDS, *products.NAMES)]
     read = {value for op in live for value in op.inputs}
     is_whole = all(op in live for op in (*sums, restated.result.op))
     return is_whole and read.issuperset(restated.args)

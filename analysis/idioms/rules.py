@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32
-from analysis.idioms import nibbles, routing, rows, scatters, sums
+from analysis.idioms import joins, nibbles, routing, rows, scatters, sums
 from analysis.idioms.matching import (
     Replacement,
     feeds_product,
@@ -27,8 +27,10 @@ from analysis.rules import products
 def _scaling(op: Op) -> Replacement:
     """Beside a real product, one that sums nothing is a multiplication: a scale in `einsum`."""
     (contracted, _), out = op.params["dimension_numbers"][0], op.output
+    is_mixed = op.inputs[0].dtype != op.inputs[1].dtype  # JAX casts both to the result's type then.
     exact = out.dtype in (F32, dtypes.BF16, dtypes.F16) and all(
-        v.dtype in dtypes.NAMES and dtypes.holds(out.dtype, v.dtype) for v in op.inputs
+        v.dtype in dtypes.NAMES and (is_mixed or dtypes.holds(out.dtype, v.dtype))
+        for v in op.inputs
     )
     if contracted or not exact or not isinstance(op.params["precision"], tuple | None):
         return None
@@ -55,41 +57,46 @@ def _slice(op: Op) -> Replacement:
     return lambda: lax.pcast(jnp.zeros(out.shape, out.dtype), varying, to="varying"), ()
 
 
-_RULES = {
-    "reduce_sum": rows.row_sum,
+type Rule = Callable[[Op], Replacement]
+
+# The rules for sorts and sums by key, marked None, share what they learn of permutations.
+BEFORE_CHAINS: Mapping[str, Rule | None] = {
     "gather": rows.label_gather,
     "dot_general": _scaling,
     "slice": _slice,
     "scatter": scatters.last_wins,
     "scatter-sub": scatters.subtraction,
     **dict.fromkeys(nibbles.ENDINGS, nibbles.unpacked),
+    **dict.fromkeys(("sort", "scatter-add")),
+}
+# Sums and products are left as they are written until chains, which carry them online, have chosen.
+AFTER_CHAINS: Mapping[str, Rule | None] = {
+    "reduce_sum": rows.row_sum,
+    "dot_general": joins.joined_operand,
     **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
 }
+_HELP_XLA_TOO = (_scaling, _slice, None)
 
 
-# Sums are left as they are written until chains, which carry them online, have chosen.
-AFTER_CHAINS = frozenset({"reduce_sum", *sums.ADDITIONS})
-BEFORE_CHAINS = frozenset({*_RULES, "sort", "scatter-add"}) - AFTER_CHAINS
-# The other rules help XLA too.
-_FOR_KERNELS = AFTER_CHAINS | {"gather", "scatter", "scatter-sub", *nibbles.ENDINGS}
+def restate(graph: Graph, *stages: Mapping[str, Rule | None]) -> None:
+    """Applies the rules of `stages` to `graph`, or else all of them."""
+    for rules in stages or (BEFORE_CHAINS, AFTER_CHAINS):
+        _apply(graph, rules)
 
 
-def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHAINS) -> None:
-    """Applies the rules for `primitives` to `graph`."""
+def _apply(graph: Graph, rules: Mapping[str, Rule | None]) -> None:
     ops, graph.ops = graph.ops, []
     permutations = routing.Permutations(graph)
     for op in ops:
         graph.ops.append(op)
-        if op.name not in primitives or op.dead:
-            continue
-        if not is_plain(op):
+        if op.name not in rules or op.dead or not is_plain(op):
             continue
         found: Replacement = None
-        if op.name == "sort":
+        if rule := rules[op.name]:
+            found = rule(op)
+        elif op.name == "sort":
             if inverse := permutations.sort(op):
                 graph.replace(op.outputs[1], inverse)
-        elif op.name in _RULES:
-            found = _RULES[op.name](op)
         elif is_positive_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
             found = rows.label_scatter(op) or permutations.scatter(op)
         else:
@@ -97,7 +104,7 @@ def restate(graph: Graph, primitives: frozenset[str] = BEFORE_CHAINS | AFTER_CHA
         if found:
             (fn, args), first_new = found, len(graph.ops)
             (result,) = graph.trace(op, fn, *args)
-            if op.name in _FOR_KERNELS:
+            if rule not in _HELP_XLA_TOO:
                 new = graph.ops[first_new:]
                 graph.tentative.append(Restatement(args, spelling(op, args), new, result))
             graph.replace(op.output, result)

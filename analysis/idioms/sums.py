@@ -25,11 +25,12 @@ def _is_private(value: Value) -> bool:
     return len(value.users) == 1 and not value.returned
 
 
-def _terms(op: Op, depth: int = DEPTH) -> list[Value]:
+def terms_of(op: Op, depth: int = DEPTH) -> list[Value]:
+    """What an addition sums, with the terms of the additions that only it uses."""
     terms = []
     for value in op.inputs:
         inner = made_by(value, *ADDITIONS) if _is_private(value) and depth else None
-        terms += _terms(inner, depth - 1) if inner else [value]
+        terms += terms_of(inner, depth - 1) if inner else [value]
     return terms
 
 
@@ -77,7 +78,7 @@ def summed_products(op: Op) -> Replacement:
     """`x @ w + h @ b` is `[x, h] @ [w; b]`, whatever else is added to them."""
     if _is_private(op.output) and op.output.users[0].name in ADDITIONS:
         return None  # It is part of a longer sum.
-    terms = _terms(op)
+    terms = terms_of(op)
     found = {term: product for term in terms if (product := _product(term))}
     if not 2 <= len(found) <= _MOST_PRODUCTS:
         return None

@@ -131,6 +131,7 @@ LAWS = {
     "targets_along_columns": Law(
         weighted_log_softmax(lambda i: jax.nn.one_hot(i, 4).T), "f32[4,4] s32[4]", rtol=1e-5
     ),
+    "integer_scale_in_einsum": Law(scaled, "bf16[3,4] s32[4]", "dot_general"),
     "label_filled": Law(label("fill"), "f32[3,4] s32[3]", "gather"),
     "label_clipped": Law(label("clip"), "bf16[3,4] u8[3]", "gather"),
     "label_less_maximum": Law(label("fill", lambda s: s - top(s)), "f32[3,4] s32[3]", "gather"),

@@ -1,0 +1,143 @@
+"""A product with a concatenation is the concatenation of the products with its pieces.
+
+The cotangent of a joint projection is such an array: those of queries, keys and values side by
+side. One kernel takes the weight's gradient with an accumulator for each piece, and another takes
+the input's with a loop for each. So the concatenation is never stored.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from analysis.idioms.matching import CAST, Replacement, history, is_plain, is_positive_zero, made_by
+from analysis.idioms.sums import ADDITIONS, terms_of
+from analysis.program.graph import Op, Value
+from analysis.rules import products
+
+LEAST_BYTES = 16 << 20  # A smaller concatenation stays in L2, and takes little time to make.
+LEAST_WIDTH = 256  # A narrower piece wastes much of a tile.
+_MOST_PIECES = 4
+_LEAST_SAVING = 4  # How many times smaller the product is than the concatenation.
+_STEPS = ("transpose", "reshape", CAST)
+
+type _Step = Callable[[jax.Array, int], jax.Array]  # From a piece and its number.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Joined:
+    """An array that is `pieces` side by side along `axis`, once each has gone through `steps`."""
+
+    op: Op
+    pieces: Sequence[Value]
+    axis: int
+    sizes: Sequence[int]
+    steps: Sequence[_Step] = ()
+
+    def after(self, op: Op) -> _Joined | None:
+        """The result of `op` on this array, unless it interleaves the pieces."""
+        if op.name == "reshape":
+            return None if op.params["dimensions"] else self._reshaped(op)
+        order = op.params.get("permutation", range(len(op.output.shape)))
+        steps = *self.steps, functools.partial(_repeat, op)
+        return dataclasses.replace(self, axis=list(order).index(self.axis), steps=steps)
+
+    def _reshaped(self, op: Op) -> _Joined | None:
+        old, new = op.inputs[0].shape, op.output.shape
+        lengths = [size * math.prod(old[self.axis + 1 :]) for size in self.sizes]
+        for axis in range(len(new)):
+            inner = math.prod(new[axis + 1 :])
+            if new[axis] * inner == sum(lengths) and not any(n % inner for n in lengths):
+                sizes = [length // inner for length in lengths]
+                shapes = [(*new[:axis], size, *new[axis + 1 :]) for size in sizes]
+                steps = *self.steps, functools.partial(_reshape, shapes)
+                return dataclasses.replace(self, axis=axis, sizes=sizes, steps=steps)
+        return None
+
+    def moved(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        for step in self.steps:
+            arrays = [step(x, number) for number, x in enumerate(arrays)]
+        return list(arrays)
+
+
+def _repeat(op: Op, x: jax.Array, number: int) -> jax.Array:
+    return op.primitive.bind(x, **op.params)
+
+
+def _reshape(shapes: Sequence[Sequence[int]], x: jax.Array, number: int) -> jax.Array:
+    return x.reshape(shapes[number])
+
+
+def _padded_pieces(op: Op) -> _Joined | None:
+    """A sum of arrays padded with zeros, as the transpose of indexing gives, if they fill it."""
+    pads = [pad for term in terms_of(op) if (pad := made_by(term, "pad"))]
+    if len(pads) < len(terms_of(op)) or not all(is_positive_zero(pad.inputs[1]) for pad in pads):
+        return None
+    configs = [pad.params["padding_config"] for pad in pads]
+    axes = {axis for config in configs for axis, edges in enumerate(config) if any(edges)}
+    if len(axes) != 1:
+        return None
+    (axis,) = axes
+    pads.sort(key=lambda pad: pad.params["padding_config"][axis])
+    sizes, extent = [pad.inputs[0].shape[axis] for pad in pads], op.output.shape[axis]
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    filling = [(start, extent - stop, 0) for start, stop in ends]
+    if sum(sizes) != extent or [tuple(x.params["padding_config"][axis]) for x in pads] != filling:
+        return None
+    return _Joined(op, [pad.inputs[0] for pad in pads], axis, sizes)
+
+
+def _joined(value: Value) -> _Joined | None:
+    source, steps = history(value, *_STEPS)
+    joined = None
+    if op := made_by(source, "concatenate"):
+        axis = op.params["dimension"]
+        joined = _Joined(op, op.inputs, axis, [piece.shape[axis] for piece in op.inputs])
+    elif op := made_by(source, "stack"):
+        axis = op.params["axis"]
+        expand = (lambda x, _: jnp.expand_dims(x, axis),)
+        joined = _Joined(op, op.inputs, axis, [1] * len(op.inputs), expand)
+    elif op := made_by(source, *ADDITIONS):
+        joined = _padded_pieces(op)
+    if not joined or not is_plain(joined.op) or not 1 < len(joined.pieces) <= _MOST_PIECES:
+        return None
+    for step in steps:
+        joined = joined and joined.after(step)
+    return joined if source.nbytes >= LEAST_BYTES else None
+
+
+def _by_pieces(
+    op: Op, side: int, joined: _Joined, other: jax.Array, *pieces: jax.Array
+) -> jax.Array:
+    """The other operand goes on the left, where the products that share it share a kernel."""
+    axes, params = products.axes(op), dict(op.params)
+    axis = axes.result.index((axes.lhs, axes.rhs)[side][joined.axis])
+    order = list(range(len(axes.result)))
+    if side == 0:
+        params["dimension_numbers"] = tuple(pair[::-1] for pair in params["dimension_numbers"])
+        params["precision"] = params["precision"] and params["precision"][::-1]
+        swapped = sorted(axes.result, key=lambda role: "bnm".index(role[0]))
+        order = [swapped.index(role) for role in axes.result]
+    results = (op.primitive.bind(other, piece, **params) for piece in joined.moved(pieces))
+    return jnp.concatenate([result.transpose(order) for result in results], axis)
+
+
+def joined_operand(op: Op) -> Replacement:
+    """The product piece by piece, if an operand is joined along an axis that is not summed."""
+    axes = products.axes(op)
+    if not isinstance(op.params["precision"], tuple | None):
+        return None
+    for side, (operand, roles) in enumerate(zip(op.inputs, (axes.lhs, axes.rhs), strict=True)):
+        joined = _joined(operand) if _LEAST_SAVING * op.output.size <= operand.size else None
+        if not joined or len(set(joined.sizes)) > 1 or roles[joined.axis][0] != "mn"[side]:
+            continue
+        if axes.extent("mn"[side]) >= LEAST_WIDTH * len(joined.pieces):
+            args = op.inputs[1 - side], *joined.pieces
+            return functools.partial(_by_pieces, op, side, joined), args
+    return None
