@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import layouts, loop_chains, scans
+from fusion.plan import layouts, loop_chains, overall, scans
 from fusion.plan.chains import ChainChoice, ChainChooser
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.missed import Missed
@@ -29,6 +30,8 @@ from fusion.primitives.grouped import grouped_dot
 from pallas_kernels.device import Device
 
 type Decisions = dict[Hashable, Any]
+
+_SPARE_SHARE = 0.02  # Of its products' time, which a program may spend to avoid a much worse case.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,9 @@ class Drafter:
         self._chain_chooser = ChainChooser(options, device, referee)
         # A back end that is asked for by name runs each product as it is written.
         self._is_auto = options.backend == "auto"
+        spare = _SPARE_SHARE * overall.least_seconds(jaxpr, device) * device.bandwidth
+        saving_waits = shortcuts.saving_waits(spare if math.isfinite(spare) else 0)
+        self._saving_waits = saving_waits if self._is_auto else []
 
     def _with_loops_prepared(self) -> Graph:
         inline = functools.partial(_inlined, self._options)
@@ -108,8 +114,10 @@ class Drafter:
         fused, declined = fuse_products(graph, guarded, decisions, given)
         missed = Missed(unchained, whole)
         fused, declined = list(map(missed.of_kernel, fused)), missed.of_declined(declined)
+        taken += shortcuts.take(graph, self._saving_waits)
         if taken and not (fused or chains or looped):  # The idioms only serve kernels.
             graph, taken = self._shortened()
             taken += join_thin_products(graph) + shortcuts.take(graph, saving_memory)
+            taken += shortcuts.take(graph, self._saving_waits)
             return Plan(graph, [], declined, shortcuts=taken)
         return Plan(graph, fused, declined, taken + looped, chains, bool(looped))

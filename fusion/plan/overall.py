@@ -41,7 +41,7 @@ _FORCE = 'pass backend="mosaic" or "triton"'
 type Shape = tuple[int, ...]
 
 
-def _least_seconds(jaxpr: core.Jaxpr, device: Device) -> float:
+def least_seconds(jaxpr: core.Jaxpr, device: Device) -> float:
     """About the least that the products of a program take."""
     total = 0.0
     for eqn in jaxpr.eqns:
@@ -57,7 +57,7 @@ def _least_seconds(jaxpr: core.Jaxpr, device: Device) -> float:
             flops = 2 * math.sqrt(math.prod(array.size for array in arrays) / count)
             total += max(flops / device.flops, moved / device.bandwidth)
         elif inner := sum(
-            _least_seconds(body, device) for body in core.jaxprs_in_params(eqn.params)
+            least_seconds(body, device) for body in core.jaxprs_in_params(eqn.params)
         ):
             total += inner * (
                 math.inf if eqn.primitive.name == "while" else eqn.params.get("length", 1)
@@ -113,7 +113,7 @@ def objection(
     # The host launches each step of a loop anew, so it cannot get ahead of steps this short.
     if theirs < launches and referee.on_gpu and _run_in_a_loop(written, program):
         return Refusal("the steps of its loop are so short that launches would slow them", _FORCE)
-    least = _least_seconds(program, choices[0].device)
+    least = least_seconds(program, choices[0].device)
     with_host = referee.on_gpu and least < _HOST_BOUND and theirs < _HOST_BOUND + launches
     is_hopeless = (
         max(theirs, least) < _HOST_CALL + launches if referee.is_idle else theirs < SMALLEST_SECONDS

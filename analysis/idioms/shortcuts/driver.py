@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 
 from analysis.idioms.matching import Replacement, follows_product, is_plain
-from analysis.idioms.shortcuts import lookups, ranking, selections, thin
+from analysis.idioms.shortcuts import contention, lookups, ranking, selections, thin
 from analysis.program.graph import Graph, Op
 from analysis.reasons import Reason
 
@@ -62,6 +62,12 @@ SAVING_MEMORY = [
         "it is a multiplication and a sum, so its matrices need not be stored",
     )
 ]
+
+
+def saving_waits(spare_bytes: float) -> list[Shortcut]:
+    """For what no kernel took. Each may add `spare_bytes` of traffic where it gains nothing."""
+    rule = functools.partial(contention.sum_in_f32, spare_bytes)
+    return [Shortcut(["scatter-add"], rule, "it sums in f32, so that equal keys need not retry")]
 
 
 def _default_branch(op: Op) -> Replacement:
