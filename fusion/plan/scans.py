@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from analysis.program.graph import Graph, Inliner, Op, Value, release
-from analysis.program.walk import Params, has_products
+from analysis.program.graph import PRODUCTS, Graph, Inliner, Op, Value, release
+from analysis.program.walk import Params, has_products, with_bodies
 from analysis.rules import products, support
 from fusion import compat
 
@@ -54,8 +54,31 @@ def _can_start_empty(stack: Value) -> bool:
     return is_plain and isinstance(stack.size, int) and jnp.issubdtype(stack.dtype, jnp.floating)
 
 
+def _without_barrier(body: core.Jaxpr, inline: Inliner) -> core.Jaxpr:
+    """A loop's body, with no barrier around a `checkpoint` that holds all of its products.
+
+    The barrier keeps XLA from merging the recomputation with the forward pass. That lies outside
+    the loop, so here it would only force a copy of each slice.
+    """
+
+    def multiplies(eqn: core.JaxprEqn) -> bool:
+        return eqn.primitive.name in PRODUCTS or any(
+            map(has_products, core.jaxprs_in_params(eqn.params))
+        )
+
+    params: Params
+    match list(filter(multiplies, body.eqns)):
+        case [eqn] if eqn.primitive.name == "remat2":
+            params = {**eqn.params, "prevent_cse": False}
+        case [eqn] if (called := inline(eqn)) is not None:
+            params = with_bodies(eqn.params, {called: _without_barrier(called, inline)})
+        case _:
+            return body
+    return body.replace(eqns=[x.replace(params=params) if x is eqn else x for x in body.eqns])
+
+
 def _indexed_scan(
-    op: Op, read: list[bool], written: list[bool], *args: jax.Array
+    op: Op, jaxpr: core.Jaxpr, read: list[bool], written: list[bool], *args: jax.Array
 ) -> list[jax.Array]:
     """`read` and `written` say which stacks of arguments and of results the body holds whole."""
     consts, initial, stacks = compat.scan_operands(op.params, args)
@@ -69,7 +92,7 @@ def _indexed_scan(
             else x
             for stack, x in zip(stacks, slices, strict=True)
         ]
-        results = core.jaxpr_as_fun(op.params["jaxpr"])(*consts, *carry, *slices)
+        results = core.jaxpr_as_fun(jaxpr)(*consts, *carry, *slices)
         pairs = list(zip(filled, results[len(carry) :], strict=True))
         filled = [
             None
@@ -101,11 +124,14 @@ def use_stacks_in_place(graph: Graph, inline: Inliner) -> None:
         graph.ops.append(op)
         if not is_plain_scan(op) or not has_products(op.params["jaxpr"]):
             continue
-        _, carry, slices = compat.scan_operands(op.params, Graph(op.params["jaxpr"], inline).inputs)
+        body = op.params["jaxpr"]
+        if op.params["length"] >= 2 * op.params["unroll"] > 0:  # Or XLA is left with no loop.
+            body = _without_barrier(body, inline)
+        _, carry, slices = compat.scan_operands(op.params, Graph(body, inline).inputs)
         read = list(map(_may_be_absorbed, slices))
         written = list(map(_can_start_empty, op.outputs[len(carry) :]))
         if any(read) or any(written):
-            scan = functools.partial(_indexed_scan, op, read, written)
+            scan = functools.partial(_indexed_scan, op, body, read, written)
             results = graph.trace(op, scan, *op.inputs)
             op.effects = False  # The new loop has them.
             for old, new in zip(op.outputs, results, strict=True):

@@ -1,5 +1,6 @@
 """`fuse` inside and outside each of JAX's transformations."""
 
+import functools
 import re
 
 import jax
@@ -315,6 +316,32 @@ def test_a_scanned_layer_reads_its_weights_in_the_stack(fuse):
     assert not re.search(
         r"dynamic_slice.*3x16x16", jax.jit(fuse(scanned)).lower(X, STACK).as_text()
     )
+
+
+def rematerialised(x, stack, **options):
+    layer = jax.checkpoint(lambda x, w: (jnp.clip(x @ w, -2, 2), None))
+    return jax.grad(lambda stack: lax.scan(layer, x, stack, **options)[0].sum())(stack)
+
+
+def accumulated(x, stack):
+    layer = jax.checkpoint(lambda x, w: jnp.clip(jnp.clip(x @ w, -2, 2) @ w, -2, 2))
+    return lax.map(jax.grad(lambda w: jnp.square(layer(x, w)).sum()), stack)
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_kept"),
+    [
+        (rematerialised, False),
+        (functools.partial(rematerialised, unroll=True), True),
+        (accumulated, True),
+    ],
+    ids=["passes apart", "unrolled", "passes together"],
+)
+def test_a_checkpoint_keeps_its_barrier_only_where_xla_could_merge_the_passes(fn, is_kept, fuse):
+    args = integers(16, 32), integers(3, 32, 32)
+    check(fuse(fn), fn, *args)
+    text = jax.jit(fuse(fn)).lower(*args).as_text()
+    assert bool(re.search(r"\.(dynamic_)?slice .*3x32x32", text)) == is_kept
 
 
 def test_an_epilogue_reads_its_slice_in_the_stack(fuse):
