@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
@@ -34,6 +34,12 @@ IDENTITIES = frozenset(
 CASTS = {"convert_element_type": "convert", "bitcast_convert_type": "reinterpret"}
 
 LOG2E = math.log2(math.e)
+# Minimax fits, each divided by x, for a relative error of 6e-5 in erf and 1.4e-4 in erfc.
+_ATANH_OF_ERF = (1.12831378, 0.10364246, -0.00161653)  # In powers of x**2.
+_LOG2_OF_ERFC = (
+    -1.6259998, -0.92395647, -0.14482862, 0.030102602, -0.0042992246, 0.0003917354, -2.0315204e-05,
+    4.5383424e-07,
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +73,24 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 def quick_exp(x: Node) -> Node:
     return (x * LOG2E).apply("quick_exp2")
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """From the constant term up."""
+    total: Node = constant(coefficients[-1], F32)
+    for coefficient in coefficients[-2::-1]:
+        total = total.apply("fma", x, coefficient)
+    return total
+
+
+def _quick_erf(x: Node) -> Node:
+    return (x * _polynomial((x * x).apply("min", 16), _ATANH_OF_ERF)).apply("quick_tanh")
+
+
+def _quick_erfc(x: Node) -> Node:
+    size = x.apply("abs").apply("min", 10.5)  # From there on it is zero in f32.
+    tail = (size * _polynomial(size, _LOG2_OF_ERFC)).apply("quick_exp2")
+    return select(x.compare("lt", 0), tail.apply("fma", -1, 2), tail)
 
 
 def _one(x: Node) -> Node:
@@ -227,6 +251,8 @@ TABLE: dict[str, Row] = {
     "pow": Row(lambda x, y: x.apply("pow", y if y.dtype == F32 else y.apply("cast", dtype=F32))),
     "exp": Row(_basic("exp"), coarse=quick_exp),
     "tanh": Row(_basic("tanh"), coarse=_basic("quick_tanh")),
+    "erf": Row(_basic("erf"), coarse=_quick_erf),
+    "erfc": Row(_basic("erfc"), coarse=_quick_erfc),
     "logistic": Row(
         lambda x: _one(x).apply("div", _neg(x).apply("exp") + 1),
         coarse=lambda x: ((x * -LOG2E).apply("quick_exp2") + 1).apply("quick_reciprocal"),
