@@ -43,6 +43,11 @@ class Config:
         """The columns of a row that can meet in one statistic."""
         return self.block_n
 
+    @property
+    def reduced_rows(self) -> int:
+        """The rows of a tile that share one partial result of a reduction down its columns."""
+        return self.block_m
+
     def __str__(self) -> str:
         return ", ".join((f"{self.block_m}x{self.block_n}x{self.block_k}", *_knobs(self)))
 
@@ -79,6 +84,10 @@ class MosaicConfig(Config):
     @property
     def row_width(self) -> int:
         return self.block_n * (2 if self.cluster == "n" else 1)
+
+    @property
+    def reduced_rows(self) -> int:
+        return 16  # Those of a warp.
 
     @property
     def sharing(self) -> int:

@@ -179,9 +179,16 @@ def _partial_bytes(fusion: GemmFusion, config: Config) -> float:
         return 4.0 * config.split_k * fusion.results[0].array.size
 
     def elements(result: Result) -> int:
-        """A tile leaves about one for each row. Nothing of a sum over the batch is done in it."""
-        batch = 1 if "b" in result.writes[0].address.names else fusion.b
-        return max(tiles(fusion, config) * config.block_m, batch * result.array.size)
+        """A tile leaves about one for each row, or else some for each column.
+
+        Nothing of a sum over the batch is done in it.
+        """
+        address, each = result.writes[0].address, config.block_m
+        columns = pointers.fragments(address, "n", fusion.n)
+        if columns and columns[0].stride:
+            each = config.block_n * config.block_m // config.reduced_rows
+        batch = 1 if "b" in address.names else fusion.b
+        return max(tiles(fusion, config) * each, batch * result.array.size)
 
     reduced = (result for result in fusion.results if result.reduction and result.writes)
     return 4.0 * sum(map(elements, reduced)) if fusion.r == 1 else 0

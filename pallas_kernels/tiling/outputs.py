@@ -173,7 +173,7 @@ class Outputs:
             started = reduction.start(over_tile, value, Position(I32, result.position or ZERO))
             return [formats.cast(started[0], result.array.dtype)] if is_final else started
 
-        cases = self._edge_cases(partials.axis) if run > 1 else {ALWAYS: ALWAYS}
+        cases = self._edge_cases(partials.axis, run)
         guards = [partials.guard & tiles for tiles in cases]
         size = math.prod(count for count, _ in partials.factors)
         buffers = [
@@ -211,16 +211,22 @@ class Outputs:
                 guard = substitute(guard, {LANES[name]: ZERO})
         run, rows = runs[axis], runs["m"] if axis == "n" else 1
         # The axis that is not reduced comes last, so that neighbouring lanes store neighbours.
-        order = [*names[:-2], *("nm" if axis == "n" and run > 1 else "mn")]
+        # Finished runs go straight to their places along a row, or XLA would have to move them.
+        kept = [stride for count, stride in digits["n"] if count > 1]
+        is_turned = axis == "n" and run > 1 and not (all(kept) and 1 in kept)
+        order = [*names[:-2], *("nm" if is_turned else "mn")]
         place = flatten([at[name] for name in order], [extents[name] for name in order])
         return _Partials(axis, run, [d for name in order for d in digits[name]], place, guard, rows)
 
-    def _edge_cases(self, axis: str) -> dict[Guard, Guard]:
+    def _edge_cases(self, axis: str, run: int) -> dict[Guard, Guard]:
         """Kinds of tile, each with the lanes that count in a reduction along `axis`.
 
         Leaving out the lanes past the edge takes an instruction for each element. If the epilogue
         does nothing but reduce along a long axis, only the tile at the edge pays for that.
         """
+        is_ragged = self._fusion.partition is not None and self._fusion.partition.axis == axis
+        if run == 1 or (self._fusion.extents[axis] % run == 0 and not is_ragged):
+            return {ALWAYS: ALWAYS}  # No run straddles the edge, and those past it are not stored.
         valid, results, block = self._schedule.valid[axis], self._fusion.results, self._block[axis]
         places = {(result.reduction is None, result.writes[0].address) for result in results}
         if valid is ALWAYS or len(places) > 1 or self._fusion.extents[axis] < _LONG * block:

@@ -26,10 +26,7 @@ from analysis.program.graph import Op, Value
 from analysis.rules import elementwise, reductions
 
 GROUP_SIZES = (16, 32, 64, 128, 256)
-# For groups narrower than a tile, a kernel may store a partial maximum for each warp's 16 rows.
-_TILE_WIDTH, _WARP_ROWS = 128, 16
-_BULKY_BYTES = 32 << 20  # More partial maxima than this do not stay in the cache.
-LONGEST_SORT = 1024  # What one block sorts in shared memory.
+LONGEST_SORT = 512  # A longer row takes less time in two rounds of shorter sorts.
 LEAST_GAIN = 2
 # Costs are in bytes of memory traffic.
 _RANKING_BYTES = 32  # For each score. On an H100, XLA's fastest top-k ranks 80 in a nanosecond.
@@ -149,7 +146,7 @@ def _candidates(groups: jax.Array, size: int, length: int) -> jax.Array:
 def _best(keys: jax.Array, k: int) -> jax.Array:
     """The places of each row's k largest keys. XLA sorts for that, so long rows go by groups."""
     length = keys.shape[-1]
-    size = math.isqrt(length // k)
+    size = 1 << math.isqrt(length // k).bit_length() >> 1  # XLA reads powers of two as vectors.
     if length <= LONGEST_SORT or size < 4:
         return lax.top_k(keys, k)[1]
     maxima = _grouped(keys[..., : length - length % size], keys.ndim - 1, size).max(-1)
@@ -253,14 +250,11 @@ def _group_size(ranking: _Ranking, recipe: Recipe) -> int | None:
         row = length // size * _RANKING_BYTES + candidates * candidate_bytes
         return scores.size // length * row + _LAUNCHES * LAUNCH_BYTES
 
-    def is_bulky(size: int) -> bool:
-        return size < _TILE_WIDTH and scores.size // _WARP_ROWS * I32.itemsize > _BULKY_BYTES
-
     as_written = scores.size * (scores.dtype.itemsize + _RANKING_BYTES)
     paying = (
         n for n in GROUP_SIZES if length // n > ranking.k and cost(n) * LEAST_GAIN <= as_written
     )
-    return min(paying, key=lambda size: (is_bulky(size), cost(size)), default=None)
+    return min(paying, key=cost, default=None)
 
 
 def top_of_product(op: Op) -> Replacement:

@@ -10,6 +10,7 @@ from analysis.ir.gemm import GemmFusion
 from analysis.ir.guard import ALWAYS
 from analysis.ir.index import ZERO, Read, substitute
 from analysis.ir.nodes import Load
+from analysis.ir.pointers import fragments
 from analysis.ir.terms import find
 from pallas_kernels.cost.work import Side, Work, instructions
 from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
@@ -46,6 +47,12 @@ def _straddles(tile: Tile) -> float:
     return 0 if alignment % tile.layout.swizzle == 0 else 1 if alignment % 32 else _STRADDLED_LINE
 
 
+def _stored_share(store: Store, columns: int) -> float:
+    """The share of its elements that a thread stores. Four threads hold a run that is reduced."""
+    first, *_ = fragments(store.address, "j", columns) or [None]
+    return min(4 / first.count, 1) if first and not first.stride else 1
+
+
 def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, float]:
     """For each element of a tile: instructions, accesses not in whole lines, and loads."""
     values = [store.value for store in stores]
@@ -62,9 +69,10 @@ def _epilogue(plan: KernelPlan, stores: Sequence[Store]) -> tuple[float, float, 
     for store in stores:
         lanes = lanes_of(store.address)
         if len(lanes) > 1:
-            count += _STORE + _MERGING_ROWS * store.adds
+            share = _stored_share(store, columns)
+            count += share * (_STORE + _MERGING_ROWS * store.adds)
             aligned = contiguous(store.address, store.guard, "j", columns, 4)
-            scattered += 1 if store not in plan.traffic.line_stores else 0 if aligned else 0.5
+            scattered += share if store not in plan.traffic.line_stores else 0 if aligned else 0.5
         elif any(x.lane == "i" and "j" in lanes_of(x) for x in find(store.value, Reduce)):
             scattered += _EXCHANGE  # Rows are spread over threads.
     return count, scattered, len(loads)
