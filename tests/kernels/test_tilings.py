@@ -1,5 +1,7 @@
 """No knob of a config changes what a kernel computes."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,7 +114,18 @@ def test_only_the_last_tile_of_a_long_reduction_masks_its_padding(backend, knobs
     specs, config = f"bf16[{m},64]~2 bf16[64,{n}]~2", BASE[backend] | knobs
     planned = harness.check(fn, specs, backend=backend, config=config, outside=None).kernel
     kernel = backends.build(planned.gemm, planned.config, planned.device)
-    assert len(branches(getattr(kernel, "plan", kernel).program.body)) == 2
+    has_edge = reduce is not LONG_REDUCTIONS["pairs"]  # No pair lies across the edge.
+    assert len(branches(getattr(kernel, "plan", kernel).program.body)) == 1 + has_edge
+
+
+@pytest.mark.parametrize("k", [8, 72, 144, 168, 184])
+@pytest.mark.parametrize("fn", [jnp.matmul, lambda x, w: jnp.exp(x) @ w], ids=["bare", "prologue"])
+def test_the_last_step_multiplies_no_more_padding_than_it_must(fn, k, monkeypatch):
+    multiply, calls = Simulator.multiply, []
+    monkeypatch.setattr(Simulator, "multiply", lambda *args: calls.append(1) or multiply(*args))
+    config = BASE["mosaic"] | PINGPONG | {"unit_k": 32}
+    harness.check(fn, f"bf16[64,{k}] bf16[{k},64]", backend="mosaic", config=config)
+    assert harness.ON_GPU or len(calls) == math.ceil(k / 16)
 
 
 def spell(value):

@@ -159,6 +159,19 @@ class Stretch:
             return config.block_k
         return min(config.unit_k, config.block_k * config.rows // 128)
 
+    @property
+    def known_steps(self) -> int | None:
+        """How many steps each tile takes, if each takes all of k."""
+        config = self._plan.config
+        is_known = config.split_k == 1 and not self._plan.fusion.partition
+        return ceil_div(self.k.loop.extent, config.block_k) if is_known else None
+
+    @property
+    def last_depth(self) -> int:
+        """How much of k the last step must multiply, in whole wgmmas. The rest of it is padding."""
+        block_k, depth = self._plan.config.block_k, 32 // self.products[0].a.dtype.itemsize
+        return ceil_div((self.k.loop.extent - 1) % block_k + 1, depth) * depth
+
     def in_unit(self, operand: Operand, first: int) -> Node | None:
         """An operand for the unit from `first`. What a group of k shares, each row loads once."""
         if operand.route is not Route.REGISTERS:

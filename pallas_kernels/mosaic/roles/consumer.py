@@ -81,12 +81,12 @@ class _Consumer:
         self, loop: Loop, scope: Scope, place: list[Reg], totals: list[Reg], registers: Registers
     ) -> tuple[list[Reg], list[Reg]]:
         numbers, groups = _numbers(loop), self._plan.config.block_n // 8
-        if not totals:
+        if is_first := not totals:
             blocks = zip(*(registers[number] for number in numbers), strict=True)
             totals = scope.machine.begin_products([join(row, 0) for row in blocks])
         names = [x.target.name for x in loop.body if isinstance(x, Sum)]
         rows = [block for name in names for block in registers[name]]
-        place, totals, rows = self._main_loops[loop].run(scope, place, totals, rows)
+        place, totals, rows = self._main_loops[loop].run(scope, place, totals, rows, is_first)
         for i, name in enumerate(names):
             registers[name] = rows[i * self._blocks : (i + 1) * self._blocks]
         for i, number in enumerate(numbers):

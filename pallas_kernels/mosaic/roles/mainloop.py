@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from pallas_kernels.mosaic.machine.instructions import Matrix, Reg, join
 from pallas_kernels.mosaic.plan.routes import MatrixLoad, Operand, Route, Stretch, reads_tiles
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope, instruction
-from pallas_kernels.mosaic.roles.pipeline import Ring, k_loop
+from pallas_kernels.mosaic.roles.pipeline import Ring, Step, k_loop
 
 
 class MainLoop:
@@ -68,7 +69,12 @@ class MainLoop:
                     self._staged.append((operand, lanes | whole, row))
 
     def run(
-        self, scope: Scope, place: list[Reg], totals: list[Reg], row_sums: list[Reg]
+        self,
+        scope: Scope,
+        place: list[Reg],
+        totals: list[Reg],
+        row_sums: list[Reg],
+        from_zero: bool,
     ) -> tuple[list[Reg], list[Reg], list[Reg]]:
         """`row_sums` has each sum's blocks in turn. In the loop, a thread sums its own columns."""
         ring, m, k = self._ring, scope.machine, self._stretch.k
@@ -77,9 +83,8 @@ class MainLoop:
         uses += [(operand.node, lanes) for operand, lanes, _ in self._staged]
         scope = scope.bind(tiles=self._stretch.tiles)
         own = [m.constant(0).spread((1, 2, 1))] * len(row_sums)
-        slot, parities, held, *sums = k_loop(
-            scope, k, uses, [*place, place[0], *totals, *own], self._step
-        )
+        state = [*place, place[0], *totals, *own]
+        slot, parities, held, *sums = k_loop(scope, k, uses, state, *self._steps(from_zero))
         totals, own = sums[: self._blocks], sums[self._blocks :]
         if not self._waits:
             totals = m.await_products(0, totals)
@@ -87,7 +92,26 @@ class MainLoop:
         whole = (fragments.across(x, "add.rn.f32", fragments.ROW) for x in own)
         return [slot, parities], totals, [x.op("add.rn.f32", next(whole)) for x in row_sums]
 
-    def _step(self, scope: Scope, number: Reg, state: list[Reg]) -> list[Reg]:
+    def _steps(self, from_zero: bool) -> tuple[Step, Step | None, Step | None]:
+        """The usual step, and those for the ends of a loop of known length, if they can do less.
+
+        The first may overwrite the totals, so that they need not be set to zero. With a prologue
+        that would not pay for its code. The last need not multiply the padding of k.
+        """
+        whole, tail = self._ring.plan.config.block_k, self._stretch.last_depth
+        usual = functools.partial(self._step, whole, False)
+        if (count := self._stretch.known_steps) is None:
+            return usual, None, None
+        overwrites = from_zero and not self._stretch.computed
+        if count == 1:
+            return usual, functools.partial(self._step, tail, overwrites), None
+        opening = functools.partial(self._step, whole, True) if overwrites else None
+        return usual, opening, functools.partial(self._step, tail, False) if tail < whole else None
+
+    def _step(
+        self, depth: int, overwrites: bool, scope: Scope, number: Reg, state: list[Reg]
+    ) -> list[Reg]:
+        """Multiplies the first `depth` values of k in a stage."""
         ring, m, (slot, parities, held, *carried) = self._ring, scope.machine, state
         totals, row_sums = carried[: self._blocks], carried[self._blocks :]
         parities = ring.wait(ring.full(slot, m.warpgroup), slot, parities)
@@ -99,9 +123,10 @@ class MainLoop:
         scope = scope.bind(stage=stage, fragments=reader)
         self._stage_operands(scope)
         sums = list(totals)
-        for index, unit in enumerate(self._units):
+        units = [unit for unit in self._units if unit["unit"][1] < depth]
+        for index, unit in enumerate(units):
             block, first, _ = unit["unit"]
-            for coming in self._units[index : index + 2]:
+            for coming in units[index : index + 2]:
                 for fragment in self._fragments:
                     reader.words(fragment.tile, *coming["unit"])
             lefts = {
@@ -112,15 +137,16 @@ class MainLoop:
                 is_new = all(reads_tiles(node) for node in self._lefts[first].values())
                 ready = m.begin_products(words) if is_new else m.begin_products([], words)
                 lefts = dict(zip(lefts, ready, strict=True))
-            sums[block] = self._multiply(scope, sums[block], lefts, block, first)
-            if self._in_registers or unit is self._units[-1]:
+            span = range(first, min(first + self._width, depth))
+            sums[block] = self._multiply(scope, sums[block], lefts, block, span, overwrites)
+            if self._in_registers or unit is units[-1]:
                 m.commit_products()
             for i, term in enumerate(self._stretch.row_terms):
                 at = i * self._blocks + block
                 terms = scope.bind(**unit)(term).spread(self._shape)
                 own = fragments.fold(fragments.fold(terms, "add.rn.f32", 2), "add.rn.f32", 0)
                 row_sums[at] = row_sums[at].op("add.rn.f32", own)
-            if self._in_registers or unit is self._units[-1]:
+            if self._in_registers or unit is units[-1]:
                 # Only this unit may still run: the next one reuses an earlier one's registers.
                 m.await_products(1)
                 if not self._waits and (index == 0 or not self._in_registers):
@@ -161,13 +187,19 @@ class MainLoop:
         return operand.layout.matrix(base, first, k * operand.dtype.itemsize, operand.transposed)
 
     def _multiply(
-        self, scope: Scope, total: Reg, lefts: dict[Operand, Reg], block: int, first: int
+        self,
+        scope: Scope,
+        total: Reg,
+        lefts: dict[Operand, Reg],
+        block: int,
+        span: range,
+        overwrites: bool,
     ) -> Reg:
-        plan = self._ring.plan
+        plan, first = self._ring.plan, span.start
         groups = plan.config.block_n // 8
         parts = [total.take(0, n * groups, groups) for n in range(plan.fusion.products)]
         depth = 32 // self._stretch.products[0].a.dtype.itemsize
-        for k in range(0, self._width, depth):
+        for k in range(0, len(span), depth):
             for product in self._stretch.products:
                 a, b, numbers = (
                     product.a,
@@ -180,7 +212,7 @@ class MainLoop:
                     else self._matrix(scope, a, block, first + k)
                 )
                 right = self._matrix(scope, b, None, first + k)
-                add = not plan.promotes or first + k > 0
+                add = not (overwrites or plan.promotes) or first + k > 0
                 result = scope.machine.multiply(
                     join(parts[numbers], 0), left, right, (a.dtype, b.dtype), add
                 )

@@ -13,6 +13,8 @@ from pallas_kernels.mosaic.roles import exchange
 from pallas_kernels.mosaic.roles.evaluate import Scope
 from pallas_kernels.tiling.tiler import KLoop, lanes_of
 
+type Step = Callable[[Scope, Reg, list[Reg]], Sequence[Reg]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
@@ -82,13 +84,15 @@ def k_loop(
     k: KLoop,
     uses: Sequence[tuple[Any, Mapping[str, Any]]],
     carry: Sequence[Reg],
-    step: Callable[[Scope, Reg, list[Reg]], Sequence[Reg]],
+    step: Step,
+    opening: Step | None = None,
+    closing: Step | None = None,
 ) -> list[Reg]:
     """Runs `step(scope, number, carry)` for each step of `k`, and advances its pointers.
 
     `uses` lists the terms that a step evaluates, each with the lanes that it binds. Small loads
     among them are made before the loop if they do not move, and otherwise one step ahead, so that
-    no step waits for global memory.
+    no step waits for global memory. `opening` and `closing` take the first and the last step.
     """
     m, pointers = scope.machine, list(k.pointers.values())
     moving = {"step", *(pointer.name for pointer in pointers)}
@@ -113,7 +117,7 @@ def k_loop(
     position = [first, *(scope(pointer.start) for pointer in pointers)]
     cut = len(position), len(position) + len(ahead)
 
-    def body(number: Reg, state: list[Reg]) -> list[Reg]:
+    def body(step: Step, number: Reg, state: list[Reg]) -> list[Reg]:
         position, loaded, carry = state[: cut[0]], state[cut[0] : cut[1]], state[cut[1] :]
         now = place(scope.nested(), position)
         for (load, lanes), words in zip(ahead.values(), loaded, strict=True):
@@ -125,4 +129,11 @@ def k_loop(
             following = [more.where(new, old) for new, old in zip(following, position, strict=True)]
         return [*following, *fetch(place(now, following)), *step(now, number, carry)]
 
-    return m.loop(count, [*position, *fetch(place(scope, position)), *carry], body)[cut[1] :]
+    state = [*position, *fetch(place(scope, position)), *carry]
+    if opening:
+        state = body(opening, m.constant(0), state)
+    before, after = int(opening is not None), int(closing is not None)
+    state = m.loop(count + -(before + after), state, lambda n, xs: body(step, n + before, xs))
+    if closing:
+        state = body(closing, count + -1, state)
+    return state[cut[1] :]
