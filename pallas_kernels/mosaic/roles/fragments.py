@@ -126,6 +126,18 @@ def widen(codes: Reg, source: DType, target: DType) -> Reg:
     return biased.op(f"sub.rn.{kind}", twice(2**places + bias, target))
 
 
+def _widen_nibbles(words: Reg, source: DType, target: DType) -> Reg:
+    """Both 4-bit codes in the thread's own byte of each word, as two values of `target`."""
+    own = words.machine.thread % 4
+    if target != F16 or source == F4:
+        return widen(words.op("prmt.b32", 0, own + 0x4440) * 0x1001, source, target)
+    # The high code need not move. It goes into a float whose last place is a sixteenth.
+    bias = 8 * dtypes.is_signed(source)
+    low, high = (twice(2**places + bias, F16) & 0xFFFF for places in (10, 6))
+    offsets, doubled = low | high << 16, words.op("prmt.b32", 0, own * 0x101 + 0x4040)
+    return doubled.op("lop3.and_xor", 0x00F0000F, offsets).op("sub.rn.f16x2", offsets)
+
+
 class TileReader:
     """Reads fragments of one step's tiles, for the warpgroup whose rows start at `top`.
 
@@ -137,7 +149,7 @@ class TileReader:
         self._slice = functools.cache(self._load)
 
     def _load(self, number: int, block: int, first: int) -> Reg:
-        """One load's worth of a block: 32 values of k if narrow and transposed, else 16."""
+        """One load's worth of a block: 32 values of k for 4 bits or transposed 8, else 16."""
         tile, stage, top = self._tiles[number], self._stage, self._top
         m, layout, bits = stage.machine, tile.layout, dtypes.bits(tile.dtype)
         warp, lane = m.thread // 32, m.thread % 32
@@ -155,14 +167,18 @@ class TileReader:
             cell = _nibbles(m, block, self._blocks)[0] if bits == 4 else warp + 4 * block
             byte = (top * bits) // 8 + cell * 16
             return join(m.load_matrices(layout.address(stage, lane + first, byte), True), 0)
-        byte = m.thread % 4 * (bits // 4) + static([first, first + 8]) * bits // 8
-        return m.load(None, layout.address(stage, top + rows(m, block), byte), bits // 4)[0]
+        if bits == 4:  # The four threads of a row all read its words, and each takes a byte.
+            at = layout.address(stage, top + rows(m, block), m.constant(first // 2))
+            return join(m.load(None, at, 16), 0)
+        byte = m.thread % 4 * 2 + static([first, first + 8])
+        return m.load(None, layout.address(stage, top + rows(m, block), byte), 2)[0]
 
     def words(self, number: int, block: int, first: int, count: int) -> Reg:
         """The raw registers that hold `count` values of k from `first`, for each group of 8."""
         tile, bits = self._tiles[number], dtypes.bits(self._tiles[number].dtype)
-        depth = 32 if bits < 16 and tile.lanes[0] == "lane" and not tile.codes else 16
-        if depth == 32 and bits == 4:
+        transposed = tile.lanes[0] == "lane"
+        depth = 32 if bits == 4 or (bits == 8 and transposed and not tile.codes) else 16
+        if bits == 4 and transposed:
             block -= block % 2  # Two blocks come from the same bytes.
         starts = range(first, first + count, 16)
         return join(
@@ -180,6 +196,7 @@ class TileReader:
         if tile.lanes[0] == "lane":
             first_bit = _nibbles(words.machine, block, self._blocks)[1] * (8 if bits == 4 else 0)
             codes = words >> first_bit + static([0, bits], 1)
-        else:
-            codes = words.op("prmt.b32", 0, 0x4140) if bits == 8 else words * 0x1001
-        return widen(codes, tile.dtype, target)
+            return widen(codes, tile.dtype, target)
+        if bits == 4:
+            return _widen_nibbles(words, tile.dtype, target)
+        return widen(words.op("prmt.b32", 0, 0x4140), tile.dtype, target)
