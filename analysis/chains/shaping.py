@@ -22,6 +22,8 @@ from analysis.rules.movement import Coordinates
 
 type Results = Mapping[Value, tuple[Node, Coordinates]]
 
+_VIEWS = ("broadcast_in_dim", "reshape", "slice", "squeeze")
+
 
 def _merged(digits: Mapping[str, int], names: Collection[str], operands: object) -> list[str]:
     """The digits that make one axis, major first: the longest, and those that continue it."""
@@ -130,7 +132,7 @@ class _Prologues:
 
         def is_light(op: Op) -> bool:
             large = {value for value in op.inputs if value.size >= op.output.size}
-            is_local = op.name in elementwise.NAMES or op.name in ("broadcast_in_dim", "reshape")
+            is_local = op.name in elementwise.NAMES or op.name in _VIEWS
             if op.name == "convert_element_type" and op.inputs[0].nbytes < op.output.nbytes:
                 return True  # The narrow array is fewer bytes, whoever else wants the wide one.
             return is_local and _is_private(op) and (len(large) < 2 or op.output.size <= 1 << 24)

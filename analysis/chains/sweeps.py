@@ -16,7 +16,7 @@ from analysis.ir.nodes import Apply, Constant, Load, Node
 from analysis.ir.simplify import is_constant, replaced, simplified
 from analysis.ir.terms import find
 from analysis.program.graph import Op, Value, descendants
-from analysis.rules import elementwise, products
+from analysis.rules import elementwise, products, support
 from analysis.rules.movement import Coordinates
 
 _MAX_EPILOGUE = 32
@@ -288,12 +288,29 @@ class Sweeps:
 
     def _follow_result(self, value: Value) -> None:
         """Takes a product's result as far as it goes by regrouping and elementwise work."""
-        reading, sweep = self._reading, self._owner[value]
+        sweep = self._owner[value]
+        path = {value: sweep.results[value], **dict(self._epilogue(sweep, value))}
+        last = next(reversed(path))
+        if not last.returned and all(map(support.is_fusible_by_xla, last.users)):
+            last = min(reversed(path), key=lambda v: v.nbytes)  # Its users can widen it themselves.
+        del sweep.results[value]
+        while value is not last:
+            sweep.ops.append(op := value.users[0])
+            self._order.spans.append((sweep.first, self._order.position[op]))
+            value = op.output
+            self._owner[value] = sweep
+        sweep.results[last] = path[last]
+
+    def _epilogue(
+        self, sweep: Sweep, value: Value
+    ) -> Iterator[tuple[Value, tuple[Node, Coordinates]]]:
+        """The values after one of its results that `sweep` could store in the place of that."""
+        reading = self._reading
         loaded = reading.loaded([other.nodes for other in self.all])
-        node, at = sweep.results.pop(value)
+        node, at = sweep.results[value]
         for op, place in _onward(value, at):
             if value in loaded or op.output in reading.plane.at or op.output in self._owner:
-                break
+                return
             if op.name in elementwise.NAMES:
                 read = reading.beside_result(self._owner)
                 others = {
@@ -301,10 +318,7 @@ class Sweeps:
                 }
                 args = {v: self._within(sweep, other) for v, other in others.items()}
                 if not all(args.values()):
-                    break
+                    return
                 node = simplified(apply(op, [args.get(v) or node for v in op.inputs]))
-            sweep.ops.append(op)
-            self._order.spans.append((sweep.first, self._order.position[op]))
             value, at = op.output, place
-            self._owner[value] = sweep
-        sweep.results[value] = node, at
+            yield value, (node, at)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from analysis.dtypes import F32
 from analysis.ir.chain import Chain, Decay, Inner, Total, extent_of
 from analysis.ir.index import coordinate, substitute
-from analysis.ir.nodes import Apply
+from analysis.ir.nodes import Apply, Load
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
 from pallas_kernels.chains.program import lowered_writes
@@ -36,6 +36,7 @@ _ISSUE_EFFICIENCY = {1: 0.5, 2: 0.6, 3: 0.7, 4: 0.8}
 _HIDDEN = {"mosaic": 0.75, "triton": 0.3}
 _TILE_CYCLES = 1500  # To start and to store a tile of rows.
 _F32_SLOWDOWN, _EXACT_SLOWDOWN = 2, 20
+_SECTOR = 32  # Bytes.
 # Registers that a thread needs beside its tiles, for addresses and for a row's values.
 _SPARE_REGISTERS = 30
 _CONSUMER_REGISTERS = {1: 232, 2: 240, 3: 160, 4: 112}
@@ -164,6 +165,22 @@ def _partial_bytes(chain: Chain, config: ChainConfig) -> int:
     return (config.split > 1) * config.split * chain.b * chain.m * width * F32.itemsize
 
 
+@functools.lru_cache(maxsize=64)
+def _strided_loads(chain: Chain) -> int:
+    """The elements of a row's operands that each lie in a sector of their own, over all of `r`.
+
+    L1 takes a cycle for each.
+    """
+    count = 0
+    for inner in chain.inners:
+        for load in find(inner.lhs, Load):
+            parts = [load.address.part(name) for name in ("m", inner.axis)]
+            if all(x.terms and x.alignment * load.dtype.itemsize >= _SECTOR for x in parts):
+                is_reloaded = not load.names.isdisjoint(chain.outer_digits)
+                count += extent_of(inner.axis) * (chain.r if is_reloaded else 1)
+    return count
+
+
 def slowdown(chain: Chain) -> int:
     """How many times slower than 16-bit ones its products are."""
     if chain.operand_type != F32:
@@ -189,7 +206,8 @@ def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     tiles = chain.b * ceil_div(chain.m, m) * shares
     table = _table(chain, 128, 128)
     steps = chain.r * ceil_div(chain.n, n) / shares * (1 - (table.skipped_share if table else 0))
-    cycles = math.ceil(tiles / device.cores) * (steps * step + _TILE_CYCLES)
+    start = _TILE_CYCLES + m * _strided_loads(chain)
+    cycles = math.ceil(tiles / device.cores) * (steps * step + start)
     compute = cycles * _FLOPS * device.cores / device.flops
     memory = least_bytes(chain) / (0.9 * device.bandwidth)
     combining = _partial_bytes(chain, config) / device.bandwidth

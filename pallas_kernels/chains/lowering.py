@@ -10,7 +10,7 @@ from analysis.ir.chain import Decay, Inner, Total, is_short
 from analysis.ir.nodes import Apply, Constant, Node, constant
 from analysis.ir.simplify import is_constant
 from analysis.ir.terms import Term, find, rewrite, walk
-from analysis.rules.elementwise import LOG2E, quick_exp
+from analysis.rules.elementwise import LOG2E
 from pallas_kernels.scalar.numerics import Numerics
 
 # Kernels expect a row's shift, such as its greatest score, to be within this of zero. It makes a
@@ -40,6 +40,17 @@ def is_score(node: Term) -> bool:
     return {"m", "n"} <= node.names or ("n" in node.names and bool(find(node, Inner)))
 
 
+def _scaled_exp(x: Node) -> Node:
+    """`exp(x)`, with one multiplication for the change of base and the constant factors of `x`."""
+    rate = LOG2E
+    while isinstance(x, Apply) and x.op == "mul":
+        inner, factor = sorted(x.args, key=lambda arg: isinstance(arg, Constant))
+        if not (isinstance(factor, Constant) and 1e-30 < abs(rate * factor.value) < 1e30):
+            break
+        x, rate = inner, rate * factor.value
+    return (x * rate).apply("quick_exp2")
+
+
 def for_speed[T](roots: T, is_coarse: bool) -> T:
     """Takes work out of the scores.
 
@@ -52,7 +63,7 @@ def for_speed[T](roots: T, is_coarse: bool) -> T:
     def rule(term: Term) -> Term | None:
         match term:
             case Apply(_, "exp", (x,)) if is_score(x):
-                return quick_exp(rewrite(x, rule))
+                return _scaled_exp(rewrite(x, rule))
             case Apply(_, "tanh", (x,)) if is_coarse and is_score(x):
                 inner, scale = unscaled(rewrite(x, rule))
                 rising = (inner * (2 * LOG2E * scale)).apply("quick_exp2")

@@ -76,7 +76,7 @@ class ChainProgram(abc.ABC):
     """
 
     def __init__(self, chain: Chain, config: ChainConfig, persistent_blocks: int = 0) -> None:
-        self.chain, self.config, self._persistent_blocks = chain, config, persistent_blocks
+        self.chain, self.config = chain, config
         self.writes = lowered_writes(chain)
         self.totals = find(self.writes, Total)
         self.prepass = Prepass(chain)
@@ -85,11 +85,13 @@ class ChainProgram(abc.ABC):
             raise Refusal(f"{config.split} blocks cannot share one tile of columns")
         table = tile_table(chain, self.totals, config) if self._sweeps else None
         self.table = table if table and table.is_needed else None
-        self.schedule = ChainSchedule(chain, config, self.table, self.lane_extent)
+        self.schedule = ChainSchedule(
+            chain, config, self.table, self.lane_extent, persistent_blocks
+        )
         self.padded: dict[int, str] = {}
         self._numbers = itertools.count()
         self._held: dict[Node, Node] = {}
-        # What is computed once for a tile, and once for each value of the outer digits.
+        # What is computed once for a tile, and once for each value of the digits it loops over.
         self._for_tile: list[Statement] = []
         self._for_outer: list[Statement] = []
         self._slopes = {decay.value: decay.slope for decay in find(self.totals, Decay)}
@@ -132,19 +134,18 @@ class ChainProgram(abc.ABC):
         streamed = [inner.rhs for inner in chain.inners] + [total.values for total in chain.totals]
         varying = frozenset().union(*(x.names for x in streamed if x))
         shared = [name for name in chain.batch_digits if name not in varying]
-        schedule.place(shared, chain.bytes_read(streamed), _TABLE, self._persistent_blocks)
+        schedule.place(shared, chain.bytes_read(streamed), _TABLE)
 
         retry = self._retry() if self._sweeps else None
         sweep = self._sweep(retries=retry is not None) if self.totals else []
-        sweep = [*self._for_outer, *sweep]
-        for name, size in reversed(chain.outer_digits.items()):
-            sweep = [Loop(name, ZERO, Index.of(size), tuple(sweep))]
+        sweep = _nested(chain.outer_digits, [*self._for_outer, *sweep])
         starts = [
             Assign(held, identity("max" if total.op == "max" else "add", F32))
             for total, held in self._sums.items()
         ]
         outputs, ending = self._partial_totals() if self.config.split > 1 else self._results()
-        body = (*schedule.binds, *self._for_tile, *starts, *sweep, *ending)
+        entry = _nested(schedule.looped, [*starts, *sweep, *ending])
+        body = (*schedule.binds, *self._for_tile, *entry)
         inputs = (*chain.inputs, *self.prepass.arrays, *([self.table.array] if self.table else []))
 
         def numbered(term: Term) -> Term | None:
@@ -284,7 +285,8 @@ class ChainProgram(abc.ABC):
         return select(holding(self.schedule.valid[axis]), operand, 0)
 
     def _before(self, node: Node) -> list[Statement]:
-        return self._for_tile if node.names.isdisjoint(self.chain.outer_digits) else self._for_outer
+        counters = self.chain.outer_digits | self.schedule.looped
+        return self._for_tile if node.names.isdisjoint(counters) else self._for_outer
 
     def _in_tile(self, value: Node, known: dict[Node, Node]) -> Node:
         """A value of the scores, with what is the same for a row or a column computed once."""
@@ -335,6 +337,12 @@ class ChainProgram(abc.ABC):
             address = flatten(at, arrays[-1].shape)
             stores.append(Store(number, address, held, self.schedule.inside(frozenset(sizes))))
         return tuple(arrays), stores
+
+
+def _nested(digits: dict[str, int], body: list[Statement]) -> list[Statement]:
+    for name, size in reversed(digits.items()):
+        body = [Loop(name, ZERO, Index.of(size), tuple(body))]
+    return body
 
 
 def _outermost(roots: object) -> Sequence[Inner]:

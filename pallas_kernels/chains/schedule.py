@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ from pallas_kernels.tiling.schedule import ceil_div, choose
 
 # Entries of the batch run together if their columns' operands take at most this much of L2.
 _SECTION_BYTES = 24 << 20
+# To load the operands of a tile's rows takes about as long as to sweep this many columns.
+_LOADING_COLUMNS = 128
 
 
 def _imbalance(batch: int, rows: int, members: int, blocks: int) -> float:
@@ -43,6 +46,24 @@ def _members(batch: int, rows: int, fitting: int, blocks: int) -> int:
     return next(count for count in uneven if uneven[count] <= 1.02 * min(uneven.values()))
 
 
+def looped_digits(chain: Chain, config: ChainConfig, blocks: int) -> dict[str, int]:
+    """The digits of the batch that one tile goes through, as its rows' operands stay the same.
+
+    Loading those can take longer than a sweep over few columns does.
+    """
+    if chain.keeps_n or config.split > 1 or any(total.op != "add" for total in chain.totals):
+        return {}
+    varying = frozenset().union(*(inner.lhs.names for inner in chain.inners))
+    digits = {name: size for name, size in chain.batch_digits.items() if name not in varying}
+
+    def duration(entries: int) -> int:
+        """The busiest block's time, in columns, if a tile goes through so many entries."""
+        tiles = chain.b // entries * ceil_div(chain.m, config.block_m)
+        return ceil_div(tiles, blocks) * (entries * chain.r * chain.n + _LOADING_COLUMNS)
+
+    return digits if blocks and duration(math.prod(digits.values())) < duration(1) else {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Visits:
     """A loop over tiles of columns: how many, and which one at each `step`."""
@@ -56,6 +77,7 @@ class ChainSchedule:
 
     Attributes:
         lanes: the extent of each lane.
+        looped: the digits of the batch that are loops inside a tile.
         binds: the integers that say which tile this is.
     """
 
@@ -65,8 +87,12 @@ class ChainSchedule:
         config: ChainConfig,
         table: TileTable | None,
         lane_extent: Callable[[int], int],
+        blocks: int,
     ) -> None:
-        self._chain, self._config, self._table = chain, config, table
+        """`blocks` is the size of a persistent grid, or zero."""
+        self._chain, self._config, self._table, self._blocks = chain, config, table, blocks
+        self.looped = {} if table else looped_digits(chain, config, blocks)
+        self._entries = chain.b // math.prod(self.looped.values())
         short = {name: lane_extent(n) for name, n in chain.extents.items() if is_short(name)}
         self.lanes = {"i": config.block_m, "j": config.block_n, **short}
         self.counts = {
@@ -79,7 +105,7 @@ class ChainSchedule:
             self._at[axis] = start + coordinate(lane, self.lanes[lane])
         self.valid = {a: where([chain.extents[a] - 1 - at]) for a, at in self._at.items()}
         self._shares = self.counts["n"] if chain.keeps_n else config.split
-        self.tiles = chain.b * self.counts["m"] * self._shares
+        self.tiles = self._entries * self.counts["m"] * self._shares
         self.binds: list[Bind] = []
 
     def tiled[T](self, roots: T, arrays: Sequence[Array], padded: Mapping[int, str]) -> T:
@@ -112,21 +138,21 @@ class ChainSchedule:
             self.binds.append(Bind(name, value))
         return coordinate(name, extent)
 
-    def place(self, shared: Sequence[str], streamed_bytes: int, table: int, blocks: int) -> None:
+    def place(self, shared: Sequence[str], streamed_bytes: int, table: int) -> None:
         """Binds the tile's coordinates. The columns' operands do not vary with digits in `shared`.
 
         Where rows differ in their work, a section of the batch goes through them together, by rank.
         Sections go up and down in turn, so that tiles which run at one time are about as long.
-        `blocks` is the size of a persistent grid, or zero.
         """
-        chain, rows = self._chain, self.counts["m"]
-        digits = dict(sorted(chain.batch_digits.items(), key=lambda digit: digit[0] in shared))
+        chain, rows, entries = self._chain, self.counts["m"], self._entries
+        placed = (digit for digit in chain.batch_digits.items() if digit[0] not in self.looped)
+        digits = dict(sorted(placed, key=lambda digit: digit[0] in shared))
         is_ranked = self._table is not None and self._table.rows > 1
         fitting = _SECTION_BYTES * chain.b // max(streamed_bytes, 1)
-        members = _members(chain.b, rows, fitting, blocks) if is_ranked else 1
-        shape = (chain.b // members, rows, members, self._shares)
+        members = _members(entries, rows, fitting, self._blocks) if is_ranked else 1
+        shape = (entries // members, rows, members, self._shares)
         section, rank, member, share = unflatten(coordinate("tile", self.tiles), shape)
-        entry = self._bind("entry", section * members + member, chain.b)
+        entry = self._bind("entry", section * members + member, entries)
         for name, digit in zip(digits, unflatten(entry, list(digits.values())), strict=True):
             self._bind(name, digit, digits[name])
         share = self._bind("tile_n" if chain.keeps_n else "share", share, self._shares)

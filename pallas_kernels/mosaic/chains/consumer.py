@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from analysis.dtypes import F32
 from analysis.ir.nodes import Load, Node
@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.plan.tiles import contiguous
 from pallas_kernels.mosaic.plan.traffic import LINE, PANEL, runs
 from pallas_kernels.mosaic.roles import fragments
 from pallas_kernels.mosaic.roles.evaluate import Scope
-from pallas_kernels.mosaic.roles.staging import Staging
+from pallas_kernels.mosaic.roles.staging import Staging, read_pairs
 from pallas_kernels.tiling.program import (
     Assign,
     Bind,
@@ -182,12 +182,25 @@ class Consumer:
     def _value(self, scope: Scope, state: _State, node: Node, lane: str) -> Reg:
         """A fragment with all its registers. Those of 16 bits hold two elements each."""
         scope, node = self._within(scope, state, lane), self._plan.from_tiles(node)
+        scope = scope.bind(matrices=self._matrices(state, scope.names["along"][0]))
         if lane == "i":
             return scope(node).spread((1, 2, 1))
         groups = self._lanes[lane] // 8
         if node.dtype == F32:
             return scope(node).spread((groups, 2, 2))
         return scope.pair(node).spread((groups, 2, 1))
+
+    def _matrices(self, state: _State, lane: str) -> dict[int, Callable[[], Reg]]:
+        """Readers by ldmatrix, for the 16-bit tiles that have an element for each of a fragment."""
+        rings, top = self._rings, self._top + self._machine.thread // 32 * 16
+        return {
+            feed.number: functools.partial(
+                read_pairs, feed.layout, rings.stage(feed, rings.count(feed, state.counts)), top
+            )
+            for feed in self._plan.feeds.values()
+            if feed.box.lanes == ("i", lane) and feed.load.dtype in fragments.PAIRED
+            if feed.layout.width == 2 * self._lanes[lane]
+        }
 
     def _matrix(self, load: Node, depth: str, k: int, state: _State, top: Reg | int) -> Matrix:
         assert isinstance(load, Load)

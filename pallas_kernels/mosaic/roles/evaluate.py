@@ -51,7 +51,8 @@ class Scope:
     A narrow value is held in the low bits of a register. Besides coordinates, `names` may hold
     "stage" (the address of this step's tiles), "accumulator" (a function from a number to its
     registers), "tiles", "fragments" and "unit" (their reader, and where to read), "along" (the
-    lane, and its extent, of which a thread holds adjacent pairs) and "exchange" (an `Exchange`).
+    lane, and its extent, of which a thread holds adjacent pairs), "exchange" (an `Exchange`) and
+    "matrices" (for some tiles, a function that reads all the thread's pairs).
     """
 
     def __init__(
@@ -107,6 +108,8 @@ class Scope:
 
     def _load(self, load: Load, early: bool) -> Reg:
         size, memory = load.dtype.itemsize, None
+        if isinstance(load, TileLoad) and load.array in self.names.get("matrices", ()):
+            return self.names["matrices"][load.array]()
         if isinstance(load, TileLoad):
             tile: Tile = self.names["tiles"][load.array]
             width = tile.layout.width // size

@@ -15,9 +15,10 @@ _DROPPED = 2**31  # The key of a row that goes nowhere. No address is so large.
 
 
 def _matrix_rows(layout: Layout, base: Reg, top: Reg | int) -> Reg:
-    """What each lane gives ldmatrix or stmatrix, for a line of the rows from `top`."""
+    """What each lane gives ldmatrix or stmatrix, for the 16-bit rows from `top`."""
     lane = base.machine.thread % 32
-    return layout.address(base, lane % 16 + top, lane // 16 * 16 + static(range(0, LINE, 32)))
+    starts = static(range(0, layout.width, 32))
+    return layout.address(base, lane % 16 + top, lane // 16 * 16 + starts)
 
 
 def _wide_pairs(layout: Layout, base: Reg, top: Reg | int, columns: int) -> Reg:
@@ -27,12 +28,18 @@ def _wide_pairs(layout: Layout, base: Reg, top: Reg | int, columns: int) -> Reg:
     return layout.address(base, rows, fragments.columns(m, 0, columns).take(2, 0) * 4)
 
 
+def read_pairs(layout: Layout, base: Reg, top: Reg | int) -> Reg:
+    """The thread's pairs of 16-bit elements, in a warp's rows from `top`."""
+    words = base.machine.load_matrices(_matrix_rows(layout, base, top), False)
+    return join(words, 1).reshaped(layout.width // 16, 2, 1)
+
+
 def read_panel(layout: Layout, base: Reg, top: Reg | int) -> Reg:
     """The thread's words of the rows from `top`, as a load from global memory would give them."""
     m = base.machine
     if layout.width > LINE:
         return join(m.load(None, _wide_pairs(layout, base, top, PANEL), 8), 2)
-    return join(m.load_matrices(_matrix_rows(layout, base, top), False), 1).reshaped(8, 2, 1)
+    return read_pairs(layout, base, top)
 
 
 class Staging:
