@@ -67,6 +67,7 @@ class Drafter:
         self, jaxpr: core.Jaxpr, options: Options, device: Device, referee: Referee
     ) -> None:
         self._jaxpr, self._options, self._donated = jaxpr, options, referee.donated
+        self._device = device
         self._chooser = Chooser(options, device, referee)
         self._chain_chooser = ChainChooser(options, device, referee)
         # A back end that is asked for by name runs each product as it is written.
@@ -75,22 +76,23 @@ class Drafter:
         saving_waits = shortcuts.saving_waits(spare if math.isfinite(spare) else 0)
         self._saving_waits = saving_waits if self._is_auto else []
 
-    def _with_loops_prepared(self) -> Graph:
+    def _with_loops_prepared(self, may_merge: bool) -> tuple[Graph, list[Reason]]:
         inline = functools.partial(_inlined, self._options)
         graph = Graph(self._jaxpr, inline)
         loop_chains.keep_scores_inside(graph, inline)
+        merged = loop_chains.merge_short_steps(graph, inline, self._device) if may_merge else []
         scans.use_stacks_in_place(graph, inline)
-        return graph
+        return graph, merged
 
     def without_kernels(self, refusal: Refusal) -> Plan:
         """The jaxpr's own products go to XLA. Its loops may still have kernels in them."""
-        graph = self._with_loops_prepared()
+        graph, _ = self._with_loops_prepared(may_merge=False)
         return Plan(graph, [], leave_products(graph, refusal))
 
     def _shortened(self) -> tuple[Graph, list[Reason]]:
-        graph = self._with_loops_prepared()
+        graph, merged = self._with_loops_prepared(may_merge=self._is_auto)
         saving_work = shortcuts.saving_work(grouped_dot) if self._is_auto else ()
-        return graph, shortcuts.take(graph, saving_work)
+        return graph, merged + shortcuts.take(graph, saving_work)
 
     def draft(self, decisions: Decisions) -> Plan:
         """Where a trial is yet to run, it asks the referee and guesses."""

@@ -43,7 +43,10 @@ def test_a_brief_program_must_win_by_the_hosts_clock_and_a_loop_outlast_its_laun
     watch, monkeypatch
 ):
     def looped(x, scale, w):
-        return jax.lax.map(lambda x: layer(x, scale, w), jnp.broadcast_to(x, (10**5, *x.shape)))
+        def step(x, _):  # Each needs the one before, so they cannot be merged.
+            return -x, layer(x, scale, w)
+
+        return jax.lax.scan(step, x, length=10**5)[1]
 
     def stopwatch_(calls, device, with_host):
         return watch(calls, device, with_host) | ({"XLA": 0.1} if with_host else {})
