@@ -45,7 +45,7 @@ class _Joined:
         if op.name == "reshape":
             return None if op.params["dimensions"] else self._reshaped(op)
         order = op.params.get("permutation", range(len(op.output.shape)))
-        steps = *self.steps, functools.partial(_repeat, op)
+        steps: list[_Step] = [*self.steps, functools.partial(_repeat, op)]
         return dataclasses.replace(self, axis=list(order).index(self.axis), steps=steps)
 
     def _reshaped(self, op: Op) -> _Joined | None:
@@ -56,7 +56,7 @@ class _Joined:
             if new[axis] * inner == sum(lengths) and not any(n % inner for n in lengths):
                 sizes = [length // inner for length in lengths]
                 shapes = [(*new[:axis], size, *new[axis + 1 :]) for size in sizes]
-                steps = *self.steps, functools.partial(_reshape, shapes)
+                steps: list[_Step] = [*self.steps, functools.partial(_reshape, shapes)]
                 return dataclasses.replace(self, axis=axis, sizes=sizes, steps=steps)
         return None
 

@@ -66,12 +66,11 @@ def _without_barrier(body: core.Jaxpr, inline: Inliner) -> core.Jaxpr:
             map(has_products, core.jaxprs_in_params(eqn.params))
         )
 
-    params: Params
     match list(filter(multiplies, body.eqns)):
         case [eqn] if eqn.primitive.name == "remat2":
             params = {**eqn.params, "prevent_cse": False}
         case [eqn] if (called := inline(eqn)) is not None:
-            params = with_bodies(eqn.params, {called: _without_barrier(called, inline)})
+            params = dict(with_bodies(eqn.params, {called: _without_barrier(called, inline)}))
         case _:
             return body
     return body.replace(eqns=[x.replace(params=params) if x is eqn else x for x in body.eqns])
