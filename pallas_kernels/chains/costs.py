@@ -18,6 +18,7 @@ from analysis.ir.index import coordinate, substitute
 from analysis.ir.nodes import Apply, Load
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
+from pallas_kernels.chains.prepass import is_often_repeated
 from pallas_kernels.chains.program import lowered_writes
 from pallas_kernels.chains.skipping import TileTable, tile_table
 from pallas_kernels.config import ChainConfig
@@ -36,6 +37,8 @@ _ISSUE_EFFICIENCY = {1: 0.5, 2: 0.6, 3: 0.7, 4: 0.8}
 _HIDDEN = {"mosaic": 0.75, "triton": 0.3}
 _TILE_CYCLES = 1500  # To start and to store a tile of rows.
 _F32_SLOWDOWN, _EXACT_SLOWDOWN = 2, 20
+# Triton rounds each f32 element of a right operand in registers, and stores it for wgmma by itself.
+_TF32_OPERAND_CYCLES = 0.5
 _SECTOR = 32  # Bytes.
 # Registers that a thread needs beside its tiles, for addresses and for a row's values.
 _SPARE_REGISTERS = 30
@@ -188,6 +191,16 @@ def slowdown(chain: Chain) -> int:
     return _EXACT_SLOWDOWN if chain.exact else _F32_SLOWDOWN
 
 
+def _triton_cycles(chain: Chain, config: ChainConfig) -> float:
+    """What a step takes on Triton alone: to multiply its padding, and to round f32 operands."""
+    axes = [x.axis for x in chain.inners if "n" in x.names]
+    axes += [total.axis for total in chain.totals if total.values]
+    width = sum(timing.power_above(extent_of(axis)) for axis in axes)
+    padding = 2 * config.block_m * (width - chain.k) * slowdown(chain) / _FLOPS
+    rounds = slowdown(chain) == _F32_SLOWDOWN and not is_often_repeated(chain, config.block_m)
+    return config.block_n * (padding + rounds * width * _TF32_OPERAND_CYCLES)
+
+
 def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     """It counts on no data to hide tiles, only on masks of positions."""
     m, n, backend = config.block_m, config.block_n, config.backend
@@ -201,6 +214,7 @@ def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     tensor, threads = tensor / _TENSOR_EFFICIENCY[backend], threads / _ISSUE_EFFICIENCY[warpgroups]
     hidden = _HIDDEN[backend] * (warpgroups > 1)
     step = max(tensor, threads) + (1 - hidden) * min(tensor, threads)
+    step += _triton_cycles(chain, config) if backend == "triton" else 0
     step *= 1 + 0.01 / config.stages
     shares = ceil_div(chain.n, n) if chain.keeps_n else config.split
     tiles = chain.b * ceil_div(chain.m, m) * shares

@@ -21,6 +21,11 @@ from pallas_kernels.chains.dense import Dense
 from pallas_kernels.tiling.schedule import ceil_div
 
 
+def is_often_repeated(chain: Chain, block_m: int) -> bool:
+    """Whether so many tiles of rows read a right operand that none should compute it."""
+    return chain.m > 4 * block_m
+
+
 @dataclasses.dataclass(frozen=True)
 class _Job:
     """`value` along the axes `names`, padded with zeros to `array`."""

@@ -12,6 +12,7 @@ from analysis.ir.gemm import Array
 from analysis.ir.nodes import Apply, Load, Node, holding, select
 from analysis.ir.terms import find
 from pallas_kernels.chains import finishing
+from pallas_kernels.chains.prepass import is_often_repeated
 from pallas_kernels.chains.program import ChainProgram
 from pallas_kernels.config import ChainConfig
 from pallas_kernels.device import Device
@@ -43,7 +44,7 @@ class _Program(ChainProgram):
         node = self.left_operand(node)
         if isinstance(node, Load) and {depth} <= node.names:
             return node
-        if self.chain.m > 4 * self.config.block_m:  # Every tile of rows would compute it again.
+        if is_often_repeated(self.chain, self.config.block_m):
             return self.prepass.load(node, {across: 1, depth: 16})
         # Past the end, a load gives zero but its prologue need not. This guard is tiled already.
         inside = holding(self.schedule.valid[depth])

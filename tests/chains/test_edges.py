@@ -84,3 +84,10 @@ def test_rows_that_would_be_read_an_element_at_a_time_make_no_chain(order, is_ch
     shapes = ([sizes[axis] for axis in axes] for axes in (order, "ade", "cef"))
     report = fusion.explain(outer_mean, *(jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in shapes))
     assert any(kernel.name.startswith("chain") for kernel in report.fusions) == is_chain
+
+
+@pytest.mark.parametrize("shape", [(32, 256, 16, 72), (64, 256, 12, 64), (16, 384, 8, 128)])
+def test_short_attention_in_f32_is_not_given_to_triton(shape):
+    specs = [jax.ShapeDtypeStruct(shape, F32)] * 3
+    report = fusion.explain(jax.nn.dot_product_attention, *specs)
+    assert [x.backend for x in report.fusions if x.name.startswith("chain")] == ["mosaic"]
