@@ -142,7 +142,7 @@ def _family(
     gathered = Sweeps(reading, order, witnessed)
     if gathered.picks_by_maximum():
         raise Refusal("its result is compared with its own maximum, so it is computed once")
-    if gathered.picks_by_element():
+    if gathered.picks_by_element() or gathered.compares_statistics():
         raise Refusal("its result is compared with one of its own elements, so it is computed once")
     sweeps = gathered.all
     replaced = {op for sweep in sweeps for op in sweep.ops}

@@ -14,7 +14,7 @@ import jax
 
 from analysis.chains.plane import REGROUPINGS, Plane, is_inner
 from analysis.dtypes import BF16, F16
-from analysis.grow.observed import keeps_digits
+from analysis.grow.observed import keeps_digits, may_tie
 from analysis.program.graph import Op, Value, descendants, evaluate
 from analysis.program.witness import witness
 from analysis.reasons import Refusal
@@ -42,7 +42,7 @@ class Repeatable:
         statistics = [sink.op for sink in plane.sinks if sink.is_statistic]
         row_values = _with_followers(op.output for op in statistics) - plane.at.keys()
         self.ops.update(value.op for value in row_values if value.op and value.op not in statistics)
-        is_compared = any(op.name in elementwise.COMPARISONS for op in own)
+        is_compared = any(op.name in elementwise.COMPARISONS or may_tie(op) for op in own)
         if is_compared or any(_varies_by_compiler(op, own) for op in statistics):
             self.ops.update(statistics)
             self.tied |= row_values
@@ -128,7 +128,7 @@ def _meets_a_picked_element(plane: Plane) -> bool:
     picked = (v for value in plane.at for op in value.users if op not in own for v in op.outputs)
     unsummed = descendants(picked, lambda op: op.name not in ("reduce_sum", *products.NAMES))
     later = unsummed.intersection(plane.at)
-    return any(value.op and value.op.name in elementwise.COMPARISONS for value in later)
+    return any(value.op and may_tie(value.op) for value in later)
 
 
 def repeatable(ops: Iterable[Op]) -> Repeatable:

@@ -10,6 +10,7 @@ from analysis.chains import online
 from analysis.chains.plane import REDUCTIONS, REGROUPINGS, Sink, follow
 from analysis.chains.reading import Reading, as_type, widened
 from analysis.dtypes import F32
+from analysis.grow import observed
 from analysis.grow.reader import apply, operand_coordinates
 from analysis.ir.chain import MAX_WIDTH, Decay, Inner, Total, extent_of
 from analysis.ir.nodes import Apply, Constant, Load, Node
@@ -77,10 +78,6 @@ def _onward(value: Value, at: Coordinates) -> Iterator[tuple[Op, Coordinates]]:
         value, at = op.output, place
 
 
-def _comparisons_of_scores(roots: object) -> list[Apply]:
-    return [x for x in find(roots, Apply) if x.op in elementwise.COMPARISONS and find(x, Inner)]
-
-
 def _sides(comparison: Apply) -> tuple[Node, ...]:
     """The two values that a comparison tells apart. They are `a` and `b` for `a - b >= 0` too."""
     match [x for x in comparison.args if not is_constant(x, 0)]:
@@ -125,11 +122,13 @@ class Sweeps:
         Forward mode sums the tangents at the maximum and divides by their number, which may be 0.
         """
         nodes = [sweep.nodes for sweep in self.all]
-        sums = [total.weight for total in find(nodes, Total) if total.values is None]
-        shifted = {decay.value for decay in find(sums, Decay)}
+        if any(map(self._is_tie, self._comparisons(nodes))):
+            return True
+        sums = {total: total.weight for total in find(nodes, Total) if total.values is None}
+        shifted = {(decay.value, total.over) for total in sums for decay in find(total, Decay)}
         return bool(self._comparisons(nodes, unless=shifted)) or any(
             not set(find(weight, Inner)) <= set(find(comparisons, Inner))
-            for weight in sums
+            for weight in sums.values()
             if (comparisons := self._comparisons(weight))
         )
 
@@ -139,8 +138,11 @@ class Sweeps:
         That may be a minimum, the k-th greatest, a diagonal, or what a one-hot sum has picked.
         """
         reading = self._reading
-        pairs = map(_sides, _comparisons_of_scores([sweep.nodes for sweep in self.all]))
+        ties = observed.possible_ties([sweep.nodes for sweep in self.all])
+        pairs = map(_sides, ties)
         tests = [pair for pair in pairs if not any(isinstance(x, Constant) for x in pair)]
+        near = (tie for tie in ties if not observed.is_clear_of_edge(tie))
+        tests += [(x,) for tie in near for x in observed.subtracted_from_scores(tie)]
         if not tests:
             return False
         derived = _following(reading.absorbed, self._order) | set(reading.wide.values())
@@ -158,18 +160,36 @@ class Sweeps:
             if all(find(x, Inner) or not derived.isdisjoint(reading.loaded(x)) for x in pair)
         )
 
-    def _comparisons(self, roots: object, unless: Collection[Node] = ()) -> list[Apply]:
+    def compares_statistics(self) -> bool:
+        """Whether statistics of two sweeps are compared, as a label's score is with the maximum."""
+        statistics = self._reading.wide.keys()
+        groups = (statistics & sweep.results.keys() for sweep in self.all)
+        return observed.meet_in_a_tie(groups, past=self._reading.plane.at)
+
+    def _is_tie(self, jump: Apply) -> bool:
+        """Whether the greatest score may lie on the edge of a `jump` that reads a maximum.
+
+        It does not once a sum has normalised it. `score == maximum`, which the derivative of every
+        maximum has, is no tie if all kernels take the same steps.
+        """
+        is_plain = jump.op == "eq" and all(find(x, Inner) or find(x, Load) for x in jump.args)
+        is_plain = is_plain and observed.has_same_steps(jump, [sweep.nodes for sweep in self.all])
+        found = [sweep.statistics.get(x) for sweep in self.all for x in find(jump, Load)]
+        is_normalised = any(total.op == "add" for total in find(found, Total))
+        return not (is_plain or is_normalised or observed.is_clear_of_edge(jump))
+
+    def _comparisons(self, roots: object, unless: Collection[object] = ()) -> list[Apply]:
         """Those of scores with another sweep's maximum, but not with the maxima of `unless`."""
         maxima = {
             load.array
             for sweep in self.all
             for load, node in sweep.statistics.items()
             if isinstance(load, Load)
-            and any(top.op == "max" and top.weight not in unless for top in find(node, Total))
+            and any(x.op == "max" and (x.weight, x.over) not in unless for x in find(node, Total))
         }
         return [
             node
-            for node in _comparisons_of_scores(roots)
+            for node in observed.possible_ties(roots)
             if any(load.array in maxima for load in find(node, Load))
         ]
 

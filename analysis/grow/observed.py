@@ -9,10 +9,14 @@ A float is *observed* if it reaches such an operation: one that jumps, a maximum
 its own mean, or anything that the analysis cannot see into. An operation that makes an observed
 value is computed once, unless every compiler gives it the same bits. Then its operands are observed
 too, and both kernels and XLA round its result to its type.
+
+Chains are the exception, as each of their kernels computes the scores. They must do without any
+*tie*: a jump on whose very edge some score lies, because it meets a statistic that is that score.
 """
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
@@ -22,21 +26,26 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import BF16, BOOL, F16, F32
-from analysis.program.graph import Graph, Op, Value
-from analysis.rules import elementwise, movement, reductions, support
+from analysis.ir.chain import Inner, Total
+from analysis.ir.nodes import Apply, Constant, Node, unwidened
+from analysis.ir.terms import find, walk
+from analysis.program.graph import Graph, Op, Value, descendants
+from analysis.rules import elementwise, movement, products, reductions, support
 
 KERNELS = frozenset({"gemm_fusion", "chain_fusion"})
 # Sums, whose own last place depends on their order, so that nothing may rely on their operands'.
 _SUMS = KERNELS | {"scatter-add"}
 _ADDITIONS = frozenset({"add", "add_any", "sub"})
+_MOVEMENTS = frozenset(movement.PULL) | elementwise.IDENTITIES
 _EXACT = (
-    frozenset(movement.PULL)
-    | elementwise.IDENTITIES
+    _MOVEMENTS
     | {name for name, row in elementwise.TABLE.items() if row.closed}
     | {"neg", "abs", "reduce_precision", "bitcast_convert_type"}
 )
 _PRODUCTS = frozenset({"mul", "div", "square", "integer_pow"})  # As XLA may compute them.
 _CAST = "convert_element_type"
+# These jump where a difference is zero, as `round` does not.
+_TIES = frozenset({*elementwise.COMPARISONS, "sign", "floor", "ceil", "rem"})
 
 
 def _floats(values: Iterable[Value]) -> list[Value]:
@@ -73,6 +82,75 @@ def _jumps(op: Op) -> bool:
     if op.name in elementwise.TABLE:
         return elementwise.TABLE[op.name].sharp and op.name not in ("is_finite", "reduce_precision")
     return op.name == "bitcast_convert_type"
+
+
+def may_tie(op: Op) -> bool:
+    """Whether an operation can tell two equal floats from two that differ in the last place."""
+    return bool(_floats(op.inputs)) and op.name in (*_TIES, _CAST) and _jumps(op)
+
+
+def meet_in_a_tie(groups: Iterable[Iterable[Value]], past: Container[Value] = ()) -> bool:
+    """Whether values of two `groups` reach one operation that `may_tie`.
+
+    No path counts that passes through a value in `past`, or through a sum, which hides last places.
+    """
+
+    def shows_operands(op: Op) -> bool:
+        is_sum = op.name == "reduce_sum" or op.name in products.NAMES
+        return not is_sum and not any(value in past for value in op.outputs)
+
+    seen: set[Op] = set()
+    for group in groups:
+        users = (op for value in descendants(group, shows_operands) for op in value.users)
+        ties = {op for op in users if may_tie(op) and shows_operands(op)}
+        if not seen.isdisjoint(ties):
+            return True
+        seen |= ties
+    return False
+
+
+def possible_ties(roots: object) -> list[Apply]:
+    """The nodes of a chain that apply an operation that `may_tie` to its scores."""
+
+    def jumps(node: Apply) -> bool:
+        first, *others = node.args
+        if node.op == "convert":
+            return dtypes.is_float(first.dtype) and not dtypes.is_float(node.dtype)
+        return node.op in _TIES and others != [first]  # That is a test for NaN.
+
+    return [node for node in find(roots, Apply) if jumps(node) and find(node, Inner)]
+
+
+def is_clear_of_edge(tie: Apply) -> bool:
+    """Whether a score that equals a statistic is no nearer to this jump than any other.
+
+    Their difference is 0 and its exponential is 1, so other thresholds are safe. So are totals.
+    """
+    thresholds = [abs(x.value) for x in tie.args if isinstance(x, Constant)]
+    is_weight = any(x.op in ("exp", "exp2") and find(x, Inner) for x in find(tie, Apply))
+    return bool(find(tie, Total)) or any(x > 1 or (is_weight and 0 < x < 1) for x in thresholds)
+
+
+def has_same_steps(scores: object, kernels: object) -> bool:
+    """Whether all `kernels` of a chain compute `scores` alike.
+
+    Each joins a multiplication with the addition after it, unless it has another use for that.
+    """
+    uses = collections.Counter(child for term in walk(kernels) for child in term.children)
+    addends = (x for node in find(scores, Apply) if node.op in _ADDITIONS for x in node.args)
+    shared = (unwidened(x) for x in addends if uses[x] > 1)
+    return not any(isinstance(x, Apply) and x.op in _PRODUCTS and find(x, Inner) for x in shared)
+
+
+def subtracted_from_scores(tie: Apply) -> list[Node]:
+    """What the scores meet in a difference under `tie`, if no arithmetic has made it."""
+
+    def is_unchanged(node: Node) -> bool:
+        steps = (x.op for x in find(node, Apply) if dtypes.is_float(x.dtype))
+        return all(op in _EXACT or op in ("select", "convert", "product") for op in steps)
+
+    pairs = (node.args for node in find(tie, Apply) if node.op == "sub" and find(node, Inner))
+    return [x for pair in pairs for x in pair if not find(x, Inner) and is_unchanged(x)]
 
 
 def _statistics(ops: Sequence[Op]) -> set[Value]:

@@ -12,6 +12,7 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import F32, DType
+from analysis.grow.observed import meet_in_a_tie
 from analysis.idioms.matching import (
     CAST,
     Replacement,
@@ -23,11 +24,8 @@ from analysis.idioms.matching import (
     tabulate,
 )
 from analysis.idioms.one_hot import OneHot, one_hot
-from analysis.program.graph import Op, Value
-from analysis.rules import elementwise, movement
+from analysis.program.graph import Op, Value, descendants
 from analysis.rules.reductions import TYPES, exp_sum_p
-
-_EXACT = frozenset({*movement.PUSH, *elementwise.IDENTITIES, "neg"})
 
 
 def _is_row_value(value: Value, axes: Sequence[int]) -> bool:
@@ -50,14 +48,13 @@ def _unshifted(value: Value, axes: Sequence[int]) -> tuple[Value, list[Value]]:
     return value, shifts
 
 
-def _is_compared(value: Value) -> bool:
-    """Whether `value` is compared with an array. Its shifts must then be subtracted only once."""
-    return any(
-        all(operand.scalar is None for operand in op.inputs)
-        if op.name in elementwise.COMPARISONS
-        else op.name in _EXACT and _is_compared(op.output)
-        for op in value.users
-    )
+def _is_compared(picked: Op, x: Value) -> bool:
+    """Whether a comparison can set the result of `picked` against something else from `x`.
+
+    Its shifts must then be subtracted only once.
+    """
+    others = descendants(cone(x)[1], lambda op: op is not picked)
+    return meet_in_a_tie([picked.outputs, others])
 
 
 def _bounds_rows(shift: Value, x: Value, axes: Sequence[int], depth: int = 0) -> bool:
@@ -91,13 +88,13 @@ def row_sum(op: Op) -> Replacement:
             is_bound = _bounds_rows(shifts[0], x, axes)
             rescaled = functools.partial(_rescaled_exp_sum, axes, op.output.dtype, is_bound)
             return rescaled, (x, *shifts)
-    is_one_f32_axis = term.dtype == F32 and len(axes) == 1
-    if (mul := made_by(term, "mul")) and is_one_f32_axis and not _is_compared(op.output):
+    if (mul := made_by(term, "mul")) and term.dtype == F32 and len(axes) == 1:
         for weight, other in (mul.inputs, mul.inputs[::-1]):
             x, shifts = _unshifted(other, axes)
             # With more than one term, the two sums could overflow or cancel.
             fits = shifts and weight.shape == other.shape == term.shape
-            if fits and follows_product(x) and (hot := one_hot(weight, axes[0])):
+            fits = fits and follows_product(x) and not _is_compared(op, x)
+            if fits and (hot := one_hot(weight, axes[0])):
                 run = functools.partial(_one_hot_sum, hot, len(shifts))
                 return run, (weight, x, *shifts, *hot.sources)
     return None
@@ -183,7 +180,9 @@ def label_gather(op: Op) -> Replacement:
         picked = functools.reduce(jnp.subtract, shifts, picked)
         return jnp.where(valid, picked, jnp.asarray(fill, x.dtype)).reshape(op.output.shape)
 
-    x, shifts = (whole, []) if _is_compared(op.output) else _unshifted(whole, (axis,))
+    x, shifts = _unshifted(whole, (axis,))
+    if shifts and _is_compared(op, x):
+        return pick, (indices, whole)
     return pick, (indices, x, *shifts)
 
 
