@@ -140,6 +140,9 @@ def _family(
         raise Refusal(_CHEAPER_TO_STORE)
     reading = Reading(plane, observed)
     gathered = Sweeps(reading, order, witnessed)
+    if apart := {v.op for v in reading.values if v.op and is_inner(v.op) and v.size >= plane.size}:
+        reading = Reading(plane, observed, apart)  # Only reading shows which products do not join.
+        gathered = Sweeps(reading, order, witnessed)
     if gathered.picks_by_maximum():
         raise Refusal("its result is compared with its own maximum, so it is computed once")
     if gathered.picks_by_element() or gathered.compares_statistics():

@@ -101,6 +101,8 @@ class ChainReader(Reader):
 class Reading:
     """The expressions of one plane's sinks. A `Load` names an array by its place in `values`.
 
+    Products in `apart` are known to be loaded, so what follows them is no part of the scores.
+
     Attributes:
         absorbed: the operations that were looked through.
         wide: for each 16-bit statistic, its unrounded twin. Scores are never rounded, so kernels
@@ -108,9 +110,9 @@ class Reading:
         exact: whether a product asked for full f32.
     """
 
-    def __init__(self, plane: Plane, observed: Observed) -> None:
+    def __init__(self, plane: Plane, observed: Observed, apart: Container[Op] = ()) -> None:
         self.plane, self.values, self.exact = plane, list[Value](), False
-        self._observed = observed
+        self._observed, self._apart = observed, apart
         self.absorbed: dict[Op, None] = {}
         self._numbers: dict[Value, int] = {}
         statistics = [sink.op.output for sink in plane.sinks if sink.is_statistic]
@@ -159,7 +161,7 @@ class Reading:
         for each in found:
             if each.output in self.plane.at or each in self._row_values or len(found) > _MAX_DEPTH:
                 return False
-            if is_inner(each) and each.output.size >= self.plane.size:
+            if is_inner(each) and each.output.size >= self.plane.size and each not in self._apart:
                 return False
             if each.name in support.RECOMPUTABLE:
                 found += {v.op for v in each.inputs if v.op and v.op not in found}

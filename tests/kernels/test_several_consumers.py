@@ -117,6 +117,21 @@ def test_statistics_of_two_sweeps_are_not_compared():
     assert run(fuse(fn), q, k, v, best_labels(q, k))[0].all()
 
 
+def test_a_chain_repeats_no_observed_work_on_a_product_that_it_loads():
+    """The values have no batch axis, so the chains of their cotangent cannot hold the scores."""
+
+    def layer(q, k, v):
+        z = q @ k.T / 7
+        return z.max(0), attend(jnp.where(jnp.tri(128, dtype=bool), z, -1e30), v)
+
+    def gradient(q, k, v, *cotangents):
+        result, pull = jax.vjp(jax.vmap(layer, (0, 0, None)), q, k, v)
+        return result, pull(cotangents)
+
+    args = arrays("f32[2,128,16] f32[2,128,16] f32[128,16] f32[2,128] f32[2,128,16]")
+    harness.assert_right(gradient, args, run(fuse(gradient), *args))
+
+
 def clipped_policy(z, labels):
     ratio = jnp.exp(jnp.take_along_axis(jax.nn.log_softmax(z), labels, 1) + 5)
     return jnp.minimum(ratio, jnp.clip(ratio, 0.8, 1.2))
