@@ -275,6 +275,37 @@ def _pin(op: Op, may_widen: Callable[[Op], bool]) -> list[Op]:
     ]
 
 
+def _before_movements(value: Value, user: Op) -> tuple[Value, Op]:
+    """What `value` is a cast or a movement of, and the first step from there to `user`."""
+    while (op := value.op) and (op.name == _CAST or op.name in _MOVEMENTS) and op.inputs:
+        value, user = op.inputs[0], op
+    return value, user
+
+
+def pin_scaled_codes(graph: Graph, repeated: Iterable[Op]) -> None:
+    """Keeps the scale of quantised operands inside the `repeated` products.
+
+    A kernel that moved it to the finished sums would not round `codes * scale`. Its result would
+    then differ from that of another kernel, or of XLA, by far more than the order of a sum does.
+    """
+    pins: dict[Op, list[Op]] = {}
+    for product in repeated:
+        for operand in product.inputs:
+            scaled, user = _before_movements(operand, product)
+            if not (op := scaled.op) or op.name != "mul" or scaled.dtype not in (BF16, F16, F32):
+                continue
+            sources = (_before_movements(factor, op)[0] for factor in op.inputs)
+            if any(_may_be_codes(source) for source in sources):
+                pins.setdefault(op, []).extend(_pin(op, {user}.__contains__))
+    graph.ops = [each for op in graph.ops for each in (op, *pins.get(op, ()))]
+
+
+def _may_be_codes(value: Value) -> bool:
+    """Wide integers count, as codes may be unpacked from them."""
+    is_narrow = not dtypes.is_float(value.dtype) or dtypes.bits(value.dtype) <= 8
+    return is_narrow and value.size > 1
+
+
 def _twins(ops: Sequence[Op]) -> list[list[Op]]:
     """Groups of operations that apply one function to equal operands, each group in order."""
     first: dict[Value, Value] = {}

@@ -12,7 +12,7 @@ from jax.extend import core
 from analysis.chains.repeating import Repeatable, repeatable
 from analysis.compat import trace
 from analysis.grow.cut import cheapest_stores
-from analysis.grow.observed import Observed
+from analysis.grow.observed import Observed, pin_scaled_codes
 from analysis.program.graph import Graph, Op, Value, evaluate, transparent_body
 from analysis.rules import products, support
 from fusion import compat
@@ -105,10 +105,12 @@ class Remat:
             return not may_repeat or not chosen.isdisjoint(op.outputs)
 
         saved = _to_save(graph, needed, is_kept, self._scores)
-        rebuilt = (value for op in _to_repeat(graph, needed, saved) for value in op.outputs)
+        repeated = _to_repeat(graph, needed, saved)
+        rebuilt = (value for op in repeated for value in op.outputs)
         observed.pin(
             graph, [*saved - chosen, *rebuilt], may_widen=lambda op: op.name not in products.NAMES
         )
+        pin_scaled_codes(graph, (op for op in repeated if op.name in products.NAMES))
         return _to_repeat(graph, needed, saved)
 
     def rebuild(self, saved: Sequence[jax.Array]) -> list[jax.Array]:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fusion
@@ -150,3 +151,23 @@ def test_comparisons_that_no_score_ties_with_still_make_chains(loss):
     args = arrays("bf16[256,16] bf16[256,16] s32[256,1]<256")
     report = fusion.explain(gradient, *args, backend="triton")
     assert any(len(kernel.products) > 1 for kernel in report.fusions)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_both_passes_round_quantised_keys_alike(dtype):
+    """Each row's weights sum to 1 in the backward pass too, so the values' gradient sums to 64.
+
+    With so few rows the forward chain would multiply by the codes, and scale the finished scores.
+    """
+
+    def layer(codes, scale, q, v):
+        k = codes.astype(q.dtype) * scale
+        s = jnp.einsum("td,sd->ts", q, k, preferred_element_type=F32)
+        return jnp.exp(s - jax.nn.logsumexp(s, 1, keepdims=True)).astype(v.dtype) @ v
+
+    def gradient(*args):
+        result, pull = jax.vjp(fuse(functools.partial(layer, *args[:2])), *args[2:])
+        return result, *pull(jnp.ones_like(result))
+
+    args = arrays(f"s8[192,16] {dtype}[192,1] {dtype}[64,16] {dtype}[192,16]")
+    np.testing.assert_allclose(run(gradient, *args)[2].astype(F32).sum(0), 64, rtol=4e-3)
