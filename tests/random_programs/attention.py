@@ -10,7 +10,7 @@ from tests.random_programs.subject import Bound
 #: The scores of one program. More would only slow the oracle.
 MAX_SCORES = 200_000
 
-_SOFTMAXES = {
+SOFTMAXES = {
     "jax.nn.softmax({0}, AXIS)": 8,
     "(lambda e: e / e.sum(AXIS, keepdims=True))(jnp.exp({0} - {0}.max(AXIS, keepdims=True)))": 2,
     "(lambda e: e * (1 / e.sum(AXIS, keepdims=True)))"
@@ -181,7 +181,7 @@ def _weights(b: Builder, s: Value, keep: Value | None, axis: int, kind: str) -> 
         return b.let(
             f"{{0}} / ({{0}}.sum({axis}, keepdims=True) + jnp.exp(0.5 - {{1}}))", e, top
         ), s
-    return b.let(b.weighted(_SOFTMAXES).replace("AXIS", str(axis)), s), s
+    return b.let(b.weighted(SOFTMAXES).replace("AXIS", str(axis)), s), s
 
 
 def _einsum(b: Builder, axes: Axes, formula: str, x: Value, y: Value, wide: bool) -> Value:

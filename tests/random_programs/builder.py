@@ -125,6 +125,9 @@ class Builder(Choices):
         self.features.add(dtype)
         return value
 
+    def held_by(self, argument: Value) -> np.ndarray:
+        return self._inputs[argument]
+
     def data(self, shape: Shape, dtype: str, scale: float = 1.0) -> np.ndarray:
         if dtype == "pred":
             return self.rng.random(shape) < 0.6

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tests.random_programs import (
     chains,
+    consumers,
     sharing,
     shortcuts,
     specials,
@@ -44,6 +45,7 @@ FAMILIES = {
     "shortcuts": Family(shortcuts.STRUCTURES, share=2, transformed=35, backend="auto"),
     "writes": Family(writes.STRUCTURES, share=4, transformed=30),
     "chains": Family(chains.STRUCTURES, share=6, transformed=55),
+    "consumers": Family(consumers.STRUCTURES, share=4, transformed=35),
 }
 
 
@@ -73,6 +75,6 @@ def generate(
     outputs = b.one_of([structure])
     assert outputs is not None
     plain = b.finish(outputs)
-    if "wants_gradient" in plain.features or b.chance(kind.transformed):
+    if plain.features & {"wants_gradient", "wants_tangent"} or b.chance(kind.transformed):
         return transformations.transform(b, plain)
     return plain

@@ -122,7 +122,8 @@ def auto_axes(b: Builder, p: Program) -> Program:
 def vjp(b: Builder, p: Program) -> Program | None:
     if not (cotangents := _like(b, floats(p.types))):
         return None
-    varied, keeps_result = _names(_some_free(b, p, 80)), b.chance(60)
+    varied = _names(_some_free(b, p, 80))
+    keeps_result = b.chance(90 if "wants_results" in p.features else 60)
     given = _names(range(len(p.args), len(p.args) + len(cotangents)))
     return _wrapped(
         p,
@@ -170,7 +171,9 @@ def _steps(b: Builder, p: Program, mesh: str) -> list:
     steps = [checkpoint, *steps[1:]] if "wants_checkpoint" in p.features else steps
     steps += {"manual_mesh": [shard_map], "auto_axes": [auto_axes]}.get(mesh, [])
     derivatives = {(vjp,): 9, (loss, grad): 9, (jvp,): 1, (loss, grad, loss, grad): 1}
-    if "wants_gradient" in p.features or b.chance(75):
+    if "wants_tangent" in p.features:
+        steps.append(jvp)
+    elif "wants_gradient" in p.features or b.chance(75):
         steps += b.weighted(derivatives)
     if steps and b.chance(50):
         steps.insert(b.between(0, len(steps) - 1), fused)
