@@ -203,7 +203,7 @@ class Map:
             return self._tiles(array, op.inputs[1], op.inputs[2:])
         if not _sets_one_index(op):
             raise Refusal("its steps scatter their results")
-        (axis,) = op.params["dimension_numbers"].inserted_window_dims
+        (axis,) = map(int, op.params["dimension_numbers"].inserted_window_dims)  # NumPy's by vmap.
         shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
         first = self._first(op.inputs[1], 1, array.shape[axis])
         return _Tiles(array, op.inputs[2], shape, axis, first, ())

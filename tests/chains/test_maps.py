@@ -113,6 +113,9 @@ MAPS = {
     "columns": counted(lambda i, out, x, w, n: put(out, x @ rows(w, i, 1, 1), i + 2, 1)),
     "indexed": counted(lambda i, out, x, w, n: out.at[i + 7].set(layer(x[i], w))),
     "indexed_columns": counted(lambda i, out, x, w, n: out.at[:, i].set(x @ w[i])),
+    "under_vmap": lambda x, w, n: jax.vmap(MAPS["indexed"], (0, None, None))(
+        jnp.stack([x, -x]), w, n
+    ),
     "in_a_corner": counted(in_a_corner),
     "downwards": downwards,
     "a_counter_from_data": counting(lambda n: n, lambda count: count + 3),
