@@ -79,6 +79,8 @@ def _padded_pieces(op: Op) -> _Joined | None:
     pads = [pad for term in terms_of(op) if (pad := made_by(term, "pad"))]
     if len(pads) < len(terms_of(op)) or not all(is_positive_zero(pad.inputs[1]) for pad in pads):
         return None
+    if any(pad.output.shape != op.output.shape for pad in pads):  # An addition may broadcast.
+        return None
     configs = [pad.params["padding_config"] for pad in pads]
     axes = {axis for config in configs for axis, edges in enumerate(config) if any(edges)}
     if len(axes) != 1:

@@ -58,6 +58,7 @@ NEAR_MISSES = {
     "a gap": lambda a, b, c, x: x.T @ (padded(c, 8, 0) + padded(a, 0, 8)),
     "an overlap": lambda a, b, c, x: x.T @ (padded(c, 8, 0) + padded(a, 0, 8) + padded(b, 3, 5)),
     "another fill": lambda a, b, c, x: x.T @ (padded(b, 4, 0, 1.0) + padded(a, 0, 4)),
+    "a broadcast": lambda a, b, c, x: x.T @ (padded(b[:1], 4, 0) + padded(a, 0, 4)),
     "another term": lambda a, b, c, x: x.T @ (padded(b, 4, 0) + padded(a, 0, 4) + x[:, :1]),
 }
 
