@@ -61,8 +61,7 @@ class Growth:
 
 def may_move_scales(product: Op) -> bool:
     """Rows of no component are zero whatever the scale, so a ragged product keeps it."""
-    is_ragged = products.axes(product).ragged
-    return not is_ragged and not hasattr(product.params["precision"], "accumulation_type")
+    return not (products.axes(product).ragged or products.has_algorithm(product))
 
 
 def _array(value: Value) -> Array:

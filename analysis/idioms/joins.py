@@ -133,7 +133,7 @@ def _by_pieces(
 def joined_operand(op: Op) -> Replacement:
     """The product piece by piece, if an operand is joined along an axis that is not summed."""
     axes = products.axes(op)
-    if not isinstance(op.params["precision"], tuple | None):
+    if products.has_algorithm(op):
         return None
     for side, (operand, roles) in enumerate(zip(op.inputs, (axes.lhs, axes.rhs), strict=True)):
         joined = _joined(operand) if _LEAST_SAVING * op.output.size <= operand.size else None

@@ -32,7 +32,7 @@ def _scaling(op: Op) -> Replacement:
         v.dtype in dtypes.NAMES and (is_mixed or dtypes.holds(out.dtype, v.dtype))
         for v in op.inputs
     )
-    if contracted or not exact or not isinstance(op.params["precision"], tuple | None):
+    if contracted or not exact or products.has_algorithm(op):
         return None
     if out.size > max(v.size for v in op.inputs) or out.shape != out.aval.shape:
         return None

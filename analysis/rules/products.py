@@ -124,6 +124,12 @@ _ALGORITHMS: dict[object, tuple[DType, bool]] = {
 }
 
 
+def has_algorithm(op: Op) -> bool:
+    """Whether its `precision` names a dot algorithm, and is not a level for each operand."""
+    # A `DotAlgorithm` is a tuple too.
+    return isinstance(op.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
 def arithmetic(op: Op, operands: Sequence[Node], left: int) -> tuple[list[Node], DType, bool]:
     """`operands` in a type of the tensor cores, the accumulator's type, and whether f32 is exact.
 
@@ -132,9 +138,9 @@ def arithmetic(op: Op, operands: Sequence[Node], left: int) -> tuple[list[Node],
     precision, out = op.params["precision"], op.output.dtype
     declared = {value.dtype for value in op.inputs[:2]}
     exact = False
-    if isinstance(precision, tuple):
-        exact = lax.Precision.HIGHEST in precision
-    elif precision not in (None, _Preset.DEFAULT):
+    if not has_algorithm(op):
+        exact = lax.Precision.HIGHEST in (precision or ())
+    elif precision is not _Preset.DEFAULT:
         if precision not in _ALGORITHMS or not all(map(is_float, (*declared, out))):
             raise Refusal(f"no kernel follows the dot algorithm {precision}", "use BF16_BF16_F32")
         dtype, exact = _ALGORITHMS[precision]

@@ -241,6 +241,14 @@ def test_full_precision_keeps_every_bit_and_goes_to_triton(precision):
     assert kernel.backend == "triton" and "f32" in kernel.note
 
 
+def test_an_algorithm_that_is_spelt_out_goes_to_xla():
+    def fn(x, w):
+        return jnp.dot(x, w, precision=lax.DotAlgorithm(F32, F32, F32))
+
+    report = fusion.explain(fn, *arrays("f32[20,40] f32[40,24]"), backend="triton")
+    assert not report.fusions and "dot algorithm" in report.declined[0].why
+
+
 @on_each_backend
 def test_a_value_that_is_stored_and_used_is_rounded_before_both(backend):
     def fn(x, w):

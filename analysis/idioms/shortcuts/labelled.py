@@ -89,7 +89,7 @@ class Product:
         """None for a dot algorithm, or for types in which the product also rounds its operands."""
         if op is None or op.name != "dot_general" or op.output.dtype not in (F32, BF16, F16, I32):
             return None
-        if not isinstance(op.params["precision"], tuple | None):
+        if products.has_algorithm(op):
             return None
         types = [value.dtype for value in op.inputs]
         if not all(t in dtypes.NAMES and dtypes.holds(op.output.dtype, t) for t in types):
