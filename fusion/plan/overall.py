@@ -23,6 +23,7 @@ from analysis.rules import products
 from fusion import targets
 from fusion.plan.chains import ChainChoice
 from fusion.plan.chooser import PICKED, Choice
+from fusion.plan.overwriting import overwriting_last
 from fusion.plan.referee import SMALLEST_SECONDS, Referee
 from fusion.trials.excerpt import Alternative
 from fusion.trials.runner import XLA
@@ -131,7 +132,7 @@ def objection(
 
     def call(*arrays: jax.Array) -> list[jax.Array]:
         known = dict(zip((planned.inputs[i] for i in read), arrays, strict=True))
-        return evaluate(planned.ops, known, [planned.outputs[i] for i in made])
+        return evaluate(overwriting_last(planned.ops), known, [planned.outputs[i] for i in made])
 
     configs = [(digest, str(choice.config)) for digest, choice in kernels]
     ends = [plain.inputs[i] for i in read], [plain.outputs[i] for i in made]

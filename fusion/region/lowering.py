@@ -23,6 +23,7 @@ from fusion.options import NotFusedError, Options
 from fusion.plan import candidates, chains, record
 from fusion.plan.chains import ChainChoice
 from fusion.plan.chooser import Choice
+from fusion.plan.overwriting import overwriting_last
 from fusion.plan.planner import collecting_later, make_plan, whole_program
 from fusion.plan.views import on_whole_buffers, with_shared_results
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
@@ -201,7 +202,8 @@ def _lower_planned(
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         known = dict(zip(graph.inputs, arrays, strict=True))
-        return runs.evaluate_in_runs(ops, known, graph.outputs, runs.grid_of(call_jaxpr))
+        ordered, grid = overwriting_last(ops), runs.grid_of(call_jaxpr)
+        return runs.evaluate_in_runs(ordered, known, graph.outputs, grid)
 
     return fallback.lower("lowering a function", options, ctx, args, run, plain)
 

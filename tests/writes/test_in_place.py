@@ -116,6 +116,15 @@ def test_each_update_of_a_deep_model_follows_its_own_gradient(optimiser):
     assert set(updated) >= set(range(len(weights)))
 
 
+@harness.cross_compiles
+def test_a_weight_is_not_copied_for_the_other_product_that_reads_it():
+    optimiser, (x, *weights) = optax.sgd(0.1), [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 4
+    step = fusion.fuse(functools.partial(train, optimiser), backend="mosaic")
+    compiled = h100.compile_for_h100(step, weights, optimiser.init(weights), x, donated=0)
+    assert sum("output_to_operand_aliasing" in x for x in h100.kernel_calls(compiled)) == 3
+    assert " copy(" not in compiled.as_text()
+
+
 def test_updates_that_are_moved_up_are_right(monkeypatch):
     monkeypatch.setattr(limits, "LOOKAHEAD", 24)
     optimiser, (x, *weights) = (
