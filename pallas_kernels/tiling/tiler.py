@@ -113,6 +113,8 @@ class KLoop(Tiler):
 def oriented(fusion: GemmFusion, config: Config) -> GemmFusion:
     if fusion.sums_rows and (config.swap or config.split_k > 1):
         raise Refusal(f"a {config} tile does not see whole rows of its left operand")
+    if fusion.r > 1 and config.split_k > 1:
+        raise Refusal("a kernel that sums over a batch cannot split k")
     return fusion.transposed if config.swap else fusion
 
 

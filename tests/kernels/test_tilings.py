@@ -128,6 +128,16 @@ def test_the_last_step_multiplies_no_more_padding_than_it_must(fn, k, monkeypatc
     assert harness.ON_GPU or len(calls) == math.ceil(k / 16)
 
 
+@harness.on_each_backend
+def test_a_sum_over_a_batch_refuses_to_split_k(backend):
+    def fn(x, w):
+        return jnp.abs(x @ w).sum(0)
+
+    with harness.forcing({"split_k": 2}):
+        report = fusion.explain(fn, *harness.arrays("f32[3,64,256] f32[3,256,64]"), backend=backend)
+    assert "cannot split k" in report.declined[0].why
+
+
 def spell(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
 
