@@ -146,7 +146,8 @@ def _candidates(groups: jax.Array, size: int, length: int) -> jax.Array:
 def _best(keys: jax.Array, k: int) -> jax.Array:
     """The places of each row's k largest keys. XLA sorts for that, so long rows go by groups."""
     length = keys.shape[-1]
-    size = 1 << math.isqrt(length // k).bit_length() >> 1  # XLA reads powers of two as vectors.
+    # The square root, rounded down to a power of two, which XLA reads as vectors.
+    size = (1 << math.isqrt(length // k).bit_length()) // 2
     if length <= LONGEST_SORT or size < 4:
         return lax.top_k(keys, k)[1]
     maxima = _grouped(keys[..., : length - length % size], keys.ndim - 1, size).max(-1)
