@@ -4,6 +4,6 @@ Each rule is an identity about one primitive and the values that reach it. A rul
 and its arguments, which are traced into the graph in the primitive's place.
 """
 
-from analysis.idioms.rules import AFTER_CHAINS, BEFORE_CHAINS, restate
+from analysis.idioms.rules import after_chains, before_chains, restate
 
-__all__ = ["AFTER_CHAINS", "BEFORE_CHAINS", "restate"]
+__all__ = ["after_chains", "before_chains", "restate"]

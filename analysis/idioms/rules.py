@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -57,54 +59,68 @@ def _slice(op: Op) -> Replacement:
     return lambda: lax.pcast(jnp.zeros(out.shape, out.dtype), varying, to="varying"), ()
 
 
-type Rule = Callable[[Op], Replacement]
-
-# The rules for sorts and sums by key, marked None, share what they learn of permutations.
-BEFORE_CHAINS: Mapping[str, Rule | None] = {
-    "gather": rows.label_gather,
-    "dot_general": _scaling,
-    "slice": _slice,
-    "scatter": scatters.last_wins,
-    "scatter-sub": scatters.subtraction,
-    **dict.fromkeys(nibbles.ENDINGS, nibbles.unpacked),
-    **dict.fromkeys(("sort", "scatter-add")),
-}
-# Sums and products are left as they are written until chains, which carry them online, have chosen.
-AFTER_CHAINS: Mapping[str, Rule | None] = {
-    "reduce_sum": rows.row_sum,
-    "dot_general": joins.joined_operand,
-    **dict.fromkeys(sums.ADDITIONS, sums.summed_products),
-}
-_HELP_XLA_TOO = (_scaling, _slice, None)
+def _sort(graph: Graph, permutations: routing.Permutations, op: Op) -> Replacement:
+    """Only the order is replaced, as the sorted keys may still be needed."""
+    if inverse := permutations.sort(op):
+        graph.replace(op.outputs[1], inverse)
+    return None
 
 
-def restate(graph: Graph, *stages: Mapping[str, Rule | None]) -> None:
-    """Applies the rules of `stages` to `graph`, or else all of them."""
-    for rules in stages or (BEFORE_CHAINS, AFTER_CHAINS):
-        _apply(graph, rules)
+def _sum_by_key(permutations: routing.Permutations, op: Op) -> Replacement:
+    if is_positive_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
+        return rows.label_scatter(op) or permutations.scatter(op)
+    return routing.histogram(op)
 
 
-def _apply(graph: Graph, rules: Mapping[str, Rule | None]) -> None:
-    ops, graph.ops = graph.ops, []
+@dataclasses.dataclass(frozen=True)
+class Idiom:
+    """A rule. Unless it `helps_xla` too, it is taken back where no kernel uses what it made."""
+
+    rule: Callable[[Op], Replacement]
+    helps_xla: bool = False
+
+
+type Stage = Callable[[Graph], Mapping[str, Idiom]]  # The idiom of each primitive.
+
+
+def before_chains(graph: Graph) -> Mapping[str, Idiom]:
     permutations = routing.Permutations(graph)
+    return {
+        "gather": Idiom(rows.label_gather),
+        "scatter": Idiom(scatters.last_wins),
+        "scatter-sub": Idiom(scatters.subtraction),
+        **dict.fromkeys(nibbles.ENDINGS, Idiom(nibbles.unpacked)),
+        "dot_general": Idiom(_scaling, helps_xla=True),
+        "slice": Idiom(_slice, helps_xla=True),
+        "sort": Idiom(functools.partial(_sort, graph, permutations), helps_xla=True),
+        "scatter-add": Idiom(functools.partial(_sum_by_key, permutations), helps_xla=True),
+    }
+
+
+def after_chains(graph: Graph) -> Mapping[str, Idiom]:
+    """Sums are left as they are written until chains, which carry them online, have chosen."""
+    return {
+        "reduce_sum": Idiom(rows.row_sum),
+        "dot_general": Idiom(joins.joined_operand),
+        **dict.fromkeys(sums.ADDITIONS, Idiom(sums.summed_products)),
+    }
+
+
+def restate(graph: Graph, *stages: Stage) -> None:
+    """Applies the idioms of `stages` to `graph`, or else all of them."""
+    for stage in stages or (before_chains, after_chains):
+        _apply(graph, stage(graph))
+
+
+def _apply(graph: Graph, idioms: Mapping[str, Idiom]) -> None:
+    ops, graph.ops = graph.ops, []
     for op in ops:
         graph.ops.append(op)
-        if op.name not in rules or op.dead or not is_plain(op):
-            continue
-        found: Replacement = None
-        if rule := rules[op.name]:
-            found = rule(op)
-        elif op.name == "sort":
-            if inverse := permutations.sort(op):
-                graph.replace(op.outputs[1], inverse)
-        elif is_positive_zero(op.inputs[0]) and dtypes.is_float(op.output.dtype):
-            found = rows.label_scatter(op) or permutations.scatter(op)
-        else:
-            found = routing.histogram(op)
-        if found:
+        idiom = idioms.get(op.name)
+        if idiom and not op.dead and is_plain(op) and (found := idiom.rule(op)):
             (fn, args), first_new = found, len(graph.ops)
             (result,) = graph.trace(op, fn, *args)
-            if rule not in _HELP_XLA_TOO:
+            if not idiom.helps_xla:
                 new = graph.ops[first_new:]
                 graph.tentative.append(Restatement(args, spelling(op, args), new, result))
             graph.replace(op.output, result)

@@ -21,7 +21,7 @@ from analysis.program.graph import REGION, Graph, transparent_body
 from analysis.reasons import Reason, Refusal
 from fusion import failures
 from fusion.options import Options
-from fusion.plan import layouts, loop_chains, overall, scans
+from fusion.plan import layouts, loop_chains, overall, scans, short_steps
 from fusion.plan.chains import ChainChoice, ChainChooser
 from fusion.plan.chooser import Choice, Chooser
 from fusion.plan.missed import Missed
@@ -80,7 +80,7 @@ class Drafter:
         inline = functools.partial(_inlined, self._options)
         graph = Graph(self._jaxpr, inline)
         loop_chains.keep_scores_inside(graph, inline)
-        merged = loop_chains.merge_short_steps(graph, inline, self._device) if may_merge else []
+        merged = short_steps.merge_short_steps(graph, inline, self._device) if may_merge else []
         scans.use_stacks_in_place(graph, inline)
         return graph, merged
 
@@ -99,14 +99,14 @@ class Drafter:
         options, saving_memory = self._options, shortcuts.SAVING_MEMORY if self._is_auto else ()
         graph, taken = self._shortened()
         observe(graph)  # Scores that are spelt twice must be one value before a chain takes either.
-        idioms.restate(graph, idioms.BEFORE_CHAINS)
+        idioms.restate(graph, idioms.before_chains)
         choose_chains = functools.partial(self._chain_chooser.choose, graph)
         chains, unchained = fuse_chains(
             graph, failures.refusing("planning a chain", options, choose_chains)
         )
         looped, whole = run_in_pieces(graph) if self._is_auto else ([], {})
         taken += join_thin_products(graph) if self._is_auto else []
-        idioms.restate(graph, idioms.AFTER_CHAINS)
+        idioms.restate(graph, idioms.after_chains)
         taken += shortcuts.take(graph, saving_memory)
         layouts.sink_transpositions(graph)
         layouts.turn_operands(graph)

@@ -2,12 +2,11 @@
 
 They come in two ways. A mask that is made before the loop enters it as a constant, and hides which
 tiles can be skipped. And the derivative of a loop stacks each layer's scores in one `scan` for
-another to read. A loop that only cuts its work into short steps is merged into fewer, or into none.
+another to read.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,19 +14,12 @@ from jax import lax
 from jax.extend import core
 
 from analysis.chains.driver import on_scores
-from analysis.chains.maps import Map
 from analysis.grow.observed import Observed, merge_twins
-from analysis.pieces.driver import PIECE
-from analysis.program.graph import Graph, Inliner, Op, Value, evaluate, release
-from analysis.program.walk import has_products
-from analysis.reasons import Reason, Refusal
-from analysis.rules import products, support
+from analysis.program.graph import Graph, Inliner, Op, Value, evaluate
+from analysis.rules import support
 from fusion import compat
-from fusion.plan.referee import SMALLEST_SECONDS
 from fusion.plan.remat import Remat
-from fusion.plan.scans import is_plain_scan
-from fusion.targets import has_mesh
-from pallas_kernels.device import Device
+from fusion.plan.scans import is_plain_scan, retire
 
 # A constant is made again in the loop only from values that are this many times smaller.
 _EXPANSION = 8
@@ -67,13 +59,6 @@ def _rescan(
     return results
 
 
-def _retire(graph: Graph, op: Op, old: Sequence[Value], new: Sequence[Value]) -> None:
-    op.effects = False  # The new loop has them.
-    for before, after in zip(old, new, strict=True):
-        graph.replace(before, after)
-    release([op])
-
-
 def _operands(op: Op, known: Arrays, carry: Sequence[jax.Array]) -> list[jax.Array]:
     consts, _, stacks = _parts(op, op.inputs)
     return [*evaluate((), known, consts), *carry, *evaluate((), known, stacks)]
@@ -92,7 +77,7 @@ def _rebuild_in(
         operands = _operands(op, known | rebuild(known), carry)
         return core.jaxpr_as_fun(op.params["jaxpr"])(*operands)
 
-    _retire(graph, op, op.outputs, _rescan(graph, op, consts, stacks, step))
+    retire(graph, op, op.outputs, _rescan(graph, op, consts, stacks, step))
 
 
 def _reader(stack: Value, length: int) -> Op | None:
@@ -143,7 +128,7 @@ def _unstack_scores(graph: Graph, forward: Op, inline: Inliner) -> None:
     own_stacks += (outside[value] for value in remat.saved if value not in inner_consts)
     own_stacks = [value for value in own_stacks if value not in moved]
     _rebuild_in(graph, backward, _distinct(own_consts), _distinct(own_stacks), rebuild)
-    _retire(graph, forward, kept, results[: len(kept)])
+    retire(graph, forward, kept, results[: len(kept)])
 
 
 def _distinct(values: Sequence[Value]) -> list[Value]:
@@ -208,47 +193,3 @@ def keep_scores_inside(graph: Graph, inline: Inliner) -> None:
     for op in filter(is_plain_scan, list(graph.ops)):
         _sink_masks(graph, op, inline)
     graph.prune()
-
-
-def _least_seconds(product: Op, device: Device) -> float:
-    flops = 2 * product.output.size * products.axes(product).extent("k")
-    moved = sum(value.nbytes for value in (*product.inputs, product.output))
-    return max(flops / device.flops, moved / device.bandwidth)
-
-
-def _steps_at_once(loop: Map, device: Device) -> int:
-    """One, unless launches set the pace. Then as many as fit in a piece of a huge product.
-
-    Scores count as stored, since their chain may yet be refused.
-    """
-    dots = [op for op in loop.ops if op.name in products.NAMES]
-    if sum(_least_seconds(op, device) for op in dots) >= len(dots) * SMALLEST_SECONDS:
-        return 1
-    held = max(sum(op.output.size for op in dots), *(op.output.size for op in loop.ops))
-    most = min(PIECE // held, loop.length)
-    return next((count for count in range(most, 1, -1) if loop.length % count == 0), 1)
-
-
-def merge_short_steps(graph: Graph, inline: Inliner, device: Device) -> list[Reason]:
-    """Runs the short steps of each loop together if they are independent, and says where."""
-    ops, graph.ops, merged = graph.ops, [], []
-    for op in ops:
-        graph.ops.append(op)
-        if not is_plain_scan(op) or op.effects or not has_products(op.params["jaxpr"]):
-            continue
-        if has_mesh(value.aval for value in (*op.inputs, *op.outputs)):
-            continue
-        consts, initial, _ = _parts(op, op.inputs)
-        try:
-            loop = Map(op, Graph(op.params["jaxpr"], inline), len(consts), len(initial))
-        except Refusal:
-            continue
-        if (count := _steps_at_once(loop, device)) > 1:
-            how = "all at once" if count == loop.length else f"{count} at a time"
-            effect = f"its {loop.length} steps are short and independent, so they run {how}"
-            merged.append(Reason(op.name, str(op), op.line, effect))
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                results = graph.trace(op, functools.partial(loop.run, count), *op.inputs)
-            _retire(graph, op, op.outputs, results)
-    graph.prune()
-    return merged

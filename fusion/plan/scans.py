@@ -9,7 +9,7 @@ and updates them itself. Those start empty, where a `scan` would first fill them
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import jax
@@ -41,6 +41,14 @@ def is_plain_scan(op: Op) -> bool:
         return False
     is_plain = all(isinstance(value.aval, jax.core.ShapedArray) for value in op.inputs)
     return is_plain and op.params["length"] > 0
+
+
+def retire(graph: Graph, loop: Op, old: Sequence[Value], new: Sequence[Value]) -> None:
+    """Puts `new` in the place of the `old` results of a loop, which is then dropped."""
+    loop.effects = False  # The new loop has them.
+    for before, after in zip(old, new, strict=True):
+        graph.replace(before, after)
+    release([loop])
 
 
 def _may_be_absorbed(piece: Value) -> bool:
@@ -131,9 +139,5 @@ def use_stacks_in_place(graph: Graph, inline: Inliner) -> None:
         written = list(map(_can_start_empty, op.outputs[len(carry) :]))
         if any(read) or any(written):
             scan = functools.partial(_indexed_scan, op, body, read, written)
-            results = graph.trace(op, scan, *op.inputs)
-            op.effects = False  # The new loop has them.
-            for old, new in zip(op.outputs, results, strict=True):
-                graph.replace(old, new)
-            release([op])
+            retire(graph, op, op.outputs, graph.trace(op, scan, *op.inputs))
     graph.prune()

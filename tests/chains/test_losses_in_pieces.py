@@ -153,7 +153,7 @@ def step(loss):
 def in_pieces(fn, *args):
     """The rewritten function, and what was said of it."""
     graph = Graph(jax.make_jaxpr(fn)(*args))
-    idioms.restate(graph, idioms.BEFORE_CHAINS)
+    idioms.restate(graph, idioms.before_chains)
     taken, _ = driver.run_in_pieces(graph)
 
     def run(*arrays):

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from analysis.program.graph import Graph, evaluate, transparent_body
-from fusion.plan import loop_chains
+from fusion.plan import short_steps
 from pallas_kernels.device import H100
 from tests.support import harness
 
@@ -148,7 +148,7 @@ OTHERS = {
 
 def merged(fn, *args):
     graph = Graph(jax.make_jaxpr(fn)(*args))
-    return graph, [x.why for x in loop_chains.merge_short_steps(graph, transparent_body, H100)]
+    return graph, [x.why for x in short_steps.merge_short_steps(graph, transparent_body, H100)]
 
 
 def loops(graph):
@@ -159,7 +159,7 @@ def loops(graph):
 @pytest.mark.parametrize("fn", MAPS.values(), ids=MAPS)
 def test_merged_steps_give_the_same_results(fn, in_pairs, monkeypatch):
     if in_pairs:
-        monkeypatch.setattr(loop_chains, "_steps_at_once", lambda *_: 2)
+        monkeypatch.setattr(short_steps, "_steps_at_once", lambda *_: 2)
     *args, _ = harness.arrays(SPECS)
     graph, reasons = merged(fn, *args, np.int32(0))
     assert len(reasons) == 1 and len(loops(graph)) == in_pairs
