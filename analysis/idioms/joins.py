@@ -16,7 +16,15 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from analysis.idioms.matching import CAST, Replacement, history, is_plain, is_positive_zero, made_by
+from analysis.idioms.matching import (
+    CAST,
+    Replacement,
+    cone,
+    history,
+    is_plain,
+    is_positive_zero,
+    made_by,
+)
 from analysis.idioms.sums import ADDITIONS, terms_of
 from analysis.program.graph import Op, Value
 from analysis.rules import products
@@ -95,6 +103,12 @@ def _padded_pieces(op: Op) -> _Joined | None:
     return _Joined(op, [pad.inputs[0] for pad in pads], axis, sizes)
 
 
+def _follow_one_product(pieces: Sequence[Value]) -> bool:
+    """Then its kernel can write them side by side, as for the halves of a gated layer."""
+    shared = set.intersection(*(set(cone(piece)[1]) for piece in pieces))
+    return any(made_by(value, *products.NAMES) for value in shared)
+
+
 def _joined(value: Value) -> _Joined | None:
     source, steps = history(value, *_STEPS)
     joined = None
@@ -109,9 +123,11 @@ def _joined(value: Value) -> _Joined | None:
         joined = _padded_pieces(op)
     if not joined or not is_plain(joined.op) or not 1 < len(joined.pieces) <= _MOST_PIECES:
         return None
+    if source.nbytes < LEAST_BYTES or _follow_one_product(joined.pieces):
+        return None
     for step in steps:
         joined = joined and joined.after(step)
-    return joined if source.nbytes >= LEAST_BYTES else None
+    return joined
 
 
 def _by_pieces(

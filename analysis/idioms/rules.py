@@ -106,10 +106,10 @@ def after_chains(graph: Graph) -> Mapping[str, Idiom]:
     }
 
 
-def restate(graph: Graph, *stages: Stage) -> None:
-    """Applies the idioms of `stages` to `graph`, or else all of them."""
-    for stage in stages or (before_chains, after_chains):
-        _apply(graph, stage(graph))
+def restate(graph: Graph, stage: Stage | None = None) -> None:
+    """Applies the idioms of one `stage` to `graph`, or else all of them."""
+    for each in [stage] if stage else [before_chains, after_chains]:
+        _apply(graph, each(graph))
 
 
 def _apply(graph: Graph, idioms: Mapping[str, Idiom]) -> None:

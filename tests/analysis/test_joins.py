@@ -48,6 +48,7 @@ LAWS = {
     "padded": lambda a, b, c, x: x.T @ (padded(c, 8, 0) + padded(a, 0, 8) + padded(b, 4, 4)),
 }
 NEAR_MISSES = {
+    "of one product": lambda a, b, c, x: x.T @ jnp.hstack([(y := a @ b[:4]) * b, y * c, y]),
     "unequal": lambda a, b, c, x: x.T @ jnp.concatenate([a, b[:, :3], c], 1),
     "along the batch": lambda a, b, c, x: (
         jnp.stack([a, b, c]).mT @ jnp.broadcast_to(x[:, :1], (3, 24, 1))

@@ -15,6 +15,7 @@ from flax import linen, nnx
 
 import analysis
 import fusion
+from analysis.grow import limits
 from tests.support.fusing import integers
 from tests.support.harness import ON_GPU, assert_same
 
@@ -286,4 +287,6 @@ def test_stock_layers_stop_a_fusion_only_where_expected(name):
     assert len(found.fusions) >= 2 and not found.declined
     stops = [stop for fused in found.fusions for stop in fused.stops]
     stops = [stop for stop in stops if stop.primitive not in EXPECTED_PRIMITIVES]
+    if name == "equinox gru":  # Both passes of its gates, and its biases' updates, fill a kernel.
+        stops = [stop for stop in stops if stop.why != limits.TOO_LARGE.why]
     assert not [str(stop) for stop in stops if not EXPECTED_STOP.search(stop.why)]
