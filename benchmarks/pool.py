@@ -12,6 +12,7 @@ import faulthandler
 import multiprocessing
 import os
 import queue
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,7 @@ def _work(
     team: Team, tasks: Queue, results: Queue, gates: Sequence[Event], deadline: float, lock: str
 ) -> None:
     timing, leaving = gates
+    faulthandler.enable()  # A crash in a compiler or a driver says where it happened.
     memory.use_pool()
     ready = []
     while time.time() < deadline and (task := tasks.get()) is not None:
@@ -110,6 +112,8 @@ def run_teams(
             result = results.get(timeout=0.2)
         except queue.Empty:
             if not alive:
+                for worker in (worker for worker in workers if worker.exitcode):
+                    print(f"A worker ended with status {worker.exitcode}.", file=sys.stderr)
                 return
             continue
         if isinstance(result, int):
