@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,51 +35,44 @@ _MOST_PIECES = 4
 _LEAST_SAVING = 4  # How many times smaller the product is than the concatenation.
 _STEPS = ("transpose", "reshape", CAST)
 
-type _Step = Callable[[jax.Array, int], jax.Array]  # From a piece and its number.
-
 
 @dataclasses.dataclass(frozen=True)
 class _Joined:
-    """An array that is `pieces` side by side along `axis`, once each has gone through `steps`."""
+    """An array of equal `pieces` side by side.
 
-    op: Op
+    Attributes:
+        path: the operation that joins them and each that follows, with their axis in its result.
+    """
+
     pieces: Sequence[Value]
-    axis: int
-    sizes: Sequence[int]
-    steps: Sequence[_Step] = ()
+    path: Sequence[tuple[Op, int]]
+
+    @property
+    def axis(self) -> int:
+        return self.path[-1][1]
 
     def after(self, op: Op) -> _Joined | None:
         """The result of `op` on this array, unless it interleaves the pieces."""
-        if op.name == "reshape":
-            return None if op.params["dimensions"] else self._reshaped(op)
-        order = op.params.get("permutation", range(len(op.output.shape)))
-        steps: list[_Step] = [*self.steps, functools.partial(_repeat, op)]
-        return dataclasses.replace(self, axis=list(order).index(self.axis), steps=steps)
-
-    def _reshaped(self, op: Op) -> _Joined | None:
         old, new = op.inputs[0].shape, op.output.shape
-        lengths = [size * math.prod(old[self.axis + 1 :]) for size in self.sizes]
-        for axis in range(len(new)):
-            inner = math.prod(new[axis + 1 :])
-            if new[axis] * inner == sum(lengths) and not any(n % inner for n in lengths):
-                sizes = [length // inner for length in lengths]
-                shapes = [(*new[:axis], size, *new[axis + 1 :]) for size in sizes]
-                steps: list[_Step] = [*self.steps, functools.partial(_reshape, shapes)]
-                return dataclasses.replace(self, axis=axis, sizes=sizes, steps=steps)
-        return None
+        if op.name != "reshape":
+            axes = [list(op.params.get("permutation", range(len(new)))).index(self.axis)]
+        elif op.params["dimensions"]:
+            axes = []
+        else:
+            run, count = math.prod(old[self.axis :]), len(self.pieces)
+            axes = [d for d, n in enumerate(new) if math.prod(new[d:]) == run and n % count == 0]
+        return _Joined(self.pieces, [*self.path, (op, axes[0])]) if axes else None
 
-    def moved(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        for step in self.steps:
-            arrays = [step(x, number) for number, x in enumerate(arrays)]
-        return list(arrays)
-
-
-def _repeat(op: Op, x: jax.Array, number: int) -> jax.Array:
-    return op.primitive.bind(x, **op.params)
-
-
-def _reshape(shapes: Sequence[Sequence[int]], x: jax.Array, number: int) -> jax.Array:
-    return x.reshape(shapes[number])
+    def moved(self, piece: jax.Array) -> jax.Array:
+        """The part of the array that `piece` becomes."""
+        for op, axis in self.path:
+            if op.name in ("transpose", CAST):
+                piece = op.primitive.bind(piece, **op.params)
+            else:
+                shape = list(op.output.shape)
+                shape[axis] //= len(self.pieces)
+                piece = piece.reshape(shape)
+        return piece
 
 
 def _padded_pieces(op: Op) -> _Joined | None:
@@ -100,7 +93,7 @@ def _padded_pieces(op: Op) -> _Joined | None:
     filling = [(start, extent - stop, 0) for start, stop in ends]
     if sum(sizes) != extent or [tuple(x.params["padding_config"][axis]) for x in pads] != filling:
         return None
-    return _Joined(op, [pad.inputs[0] for pad in pads], axis, sizes)
+    return _Joined([pad.inputs[0] for pad in pads], [(op, axis)])
 
 
 def _follow_one_product(pieces: Sequence[Value]) -> bool:
@@ -112,16 +105,15 @@ def _follow_one_product(pieces: Sequence[Value]) -> bool:
 def _joined(value: Value) -> _Joined | None:
     source, steps = history(value, *_STEPS)
     joined = None
-    if op := made_by(source, "concatenate"):
-        axis = op.params["dimension"]
-        joined = _Joined(op, op.inputs, axis, [piece.shape[axis] for piece in op.inputs])
-    elif op := made_by(source, "stack"):
-        axis = op.params["axis"]
-        expand = (lambda x, _: jnp.expand_dims(x, axis),)
-        joined = _Joined(op, op.inputs, axis, [1] * len(op.inputs), expand)
+    if op := made_by(source, "concatenate", "stack"):
+        joined = _Joined(
+            op.inputs, [(op, op.params["axis" if op.name == "stack" else "dimension"])]
+        )
     elif op := made_by(source, *ADDITIONS):
         joined = _padded_pieces(op)
-    if not joined or not is_plain(joined.op) or not 1 < len(joined.pieces) <= _MOST_PIECES:
+    if not op or not joined or not is_plain(op) or not 1 < len(joined.pieces) <= _MOST_PIECES:
+        return None
+    if len({piece.shape for piece in joined.pieces}) > 1:  # A kernel's accumulators are alike.
         return None
     if source.nbytes < LEAST_BYTES or _follow_one_product(joined.pieces):
         return None
@@ -142,7 +134,7 @@ def _by_pieces(
         params["precision"] = params["precision"] and params["precision"][::-1]
         swapped = sorted(axes.result, key=lambda role: "bnm".index(role[0]))
         order = [swapped.index(role) for role in axes.result]
-    results = (op.primitive.bind(other, piece, **params) for piece in joined.moved(pieces))
+    results = (op.primitive.bind(other, joined.moved(piece), **params) for piece in pieces)
     return jnp.concatenate([result.transpose(order) for result in results], axis)
 
 
@@ -153,7 +145,7 @@ def joined_operand(op: Op) -> Replacement:
         return None
     for side, (operand, roles) in enumerate(zip(op.inputs, (axes.lhs, axes.rhs), strict=True)):
         joined = _joined(operand) if _LEAST_SAVING * op.output.size <= operand.size else None
-        if not joined or len(set(joined.sizes)) > 1 or roles[joined.axis][0] != "mn"[side]:
+        if not joined or roles[joined.axis][0] != "mn"[side]:
             continue
         if axes.extent("mn"[side]) >= LEAST_WIDTH * len(joined.pieces):
             args = op.inputs[1 - side], *joined.pieces
