@@ -111,15 +111,19 @@ def _opaque_product(name: str, params: Params) -> Refusal | None:
 _HAS_PRODUCTS: weakref.WeakKeyDictionary[core.Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
+def multiplies(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a matrix product, or runs one."""
+    return (
+        eqn.primitive.name in PRODUCTS
+        or _opaque_product(eqn.primitive.name, eqn.params) is not None
+        or any(map(has_products, _jaxprs_run(eqn.primitive.name, eqn.params)))
+    )
+
+
 def has_products(jaxpr: core.Jaxpr) -> bool:
     """Whether a jaxpr multiplies matrices, at any depth."""
     if jaxpr not in _HAS_PRODUCTS:
-        _HAS_PRODUCTS[jaxpr] = any(
-            eqn.primitive.name in PRODUCTS
-            or _opaque_product(eqn.primitive.name, eqn.params) is not None
-            or any(map(has_products, _jaxprs_run(eqn.primitive.name, eqn.params)))
-            for eqn in jaxpr.eqns
-        )
+        _HAS_PRODUCTS[jaxpr] = any(map(multiplies, jaxpr.eqns))
     return _HAS_PRODUCTS[jaxpr]
 
 

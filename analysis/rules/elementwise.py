@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -75,21 +75,19 @@ def quick_exp(x: Node) -> Node:
     return (x * LOG2E).apply("quick_exp2")
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def _polynomial(x: Node, *coefficients: Node | float) -> Node:
     """From the constant term up."""
-    total: Node = constant(coefficients[-1], F32)
-    for coefficient in coefficients[-2::-1]:
-        total = total.apply("fma", x, coefficient)
-    return total
+    terms = (c if isinstance(c, Node) else constant(c, F32) for c in reversed(coefficients))
+    return functools.reduce(lambda y, c: _fma(y, x, c), terms)
 
 
 def _quick_erf(x: Node) -> Node:
-    return (x * _polynomial((x * x).apply("min", 16), _ATANH_OF_ERF)).apply("quick_tanh")
+    return (x * _polynomial((x * x).apply("min", 16), *_ATANH_OF_ERF)).apply("quick_tanh")
 
 
 def _quick_erfc(x: Node) -> Node:
     size = x.apply("abs").apply("min", 10.5)  # From there on it is zero in f32.
-    tail = (size * _polynomial(size, _LOG2_OF_ERFC)).apply("quick_exp2")
+    tail = (size * _polynomial(size, *_LOG2_OF_ERFC)).apply("quick_exp2")
     return select(x.compare("lt", 0), tail.apply("fma", -1, 2), tail)
 
 
@@ -235,7 +233,7 @@ TABLE: dict[str, Row] = {
     "rem": Row(_remainder, sharp=True, closed=True),
     "fma": Row(_fma),
     "fmuladd": Row(_fma),
-    "polynomial": Row(lambda x, *terms: functools.reduce(lambda y, c: _fma(y, x, c), terms[::-1])),
+    "polynomial": Row(_polynomial),
     "neg": Row(_neg),
     "abs": Row(_abs),
     "sign": Row(_sign, sharp=True, closed=True),

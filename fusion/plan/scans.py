@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from analysis.program.graph import PRODUCTS, Graph, Inliner, Op, Value, release
-from analysis.program.walk import Params, has_products, with_bodies
+from analysis.program.graph import Graph, Inliner, Op, Value, release
+from analysis.program.walk import Params, has_products, multiplies, with_bodies
 from analysis.rules import products, support
 from fusion import compat
 
@@ -68,12 +68,6 @@ def _without_barrier(body: core.Jaxpr, inline: Inliner) -> core.Jaxpr:
     The barrier keeps XLA from merging the recomputation with the forward pass. That lies outside
     the loop, so here it would only force a copy of each slice.
     """
-
-    def multiplies(eqn: core.JaxprEqn) -> bool:
-        return eqn.primitive.name in PRODUCTS or any(
-            map(has_products, core.jaxprs_in_params(eqn.params))
-        )
-
     match list(filter(multiplies, body.eqns)):
         case [eqn] if eqn.primitive.name == "remat2":
             params = {**eqn.params, "prevent_cse": False}

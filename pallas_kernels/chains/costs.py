@@ -39,7 +39,6 @@ _TILE_CYCLES = 1500  # To start and to store a tile of rows.
 _F32_SLOWDOWN, _EXACT_SLOWDOWN = 2, 20
 # Triton rounds each f32 element of a right operand in registers, and stores it for wgmma by itself.
 _TF32_OPERAND_CYCLES = 0.5
-_SECTOR = 32  # Bytes.
 # Registers that a thread needs beside its tiles, for addresses and for a row's values.
 _SPARE_REGISTERS = 30
 _CONSUMER_REGISTERS = {1: 232, 2: 240, 3: 160, 4: 112}
@@ -178,7 +177,7 @@ def _strided_loads(chain: Chain) -> int:
     for inner in chain.inners:
         for load in find(inner.lhs, Load):
             parts = [load.address.part(name) for name in ("m", inner.axis)]
-            if all(x.terms and x.alignment * load.dtype.itemsize >= _SECTOR for x in parts):
+            if all(x.terms and x.alignment * load.dtype.itemsize >= timing.SECTOR for x in parts):
                 is_reloaded = not load.names.isdisjoint(chain.outer_digits)
                 count += extent_of(inner.axis) * (chain.r if is_reloaded else 1)
     return count

@@ -21,7 +21,7 @@ from pallas_kernels.tiling.program import Assign, Contract, executions
 from pallas_kernels.tiling.schedule import Schedule, ceil_div
 
 _FLOPS_A_CYCLE = 4096  # Of one core, with 16-bit operands. A "cycle" is whatever that takes.
-_SECTOR = 32  # Bytes.
+SECTOR = 32  # Bytes.
 _MERGING = 1.5  # Further traffic for each byte of a sector that is written in parts.
 LAUNCH = 1.8e-6  # The seconds that any kernel takes at least.
 _XLA_BANDWIDTH_SHARE = 0.92
@@ -146,12 +146,12 @@ def _used_bytes(fusion: GemmFusion, address: Index, itemsize: float) -> float:
         if part.count > 1
     }
     run = 1
-    while run in steps and run * itemsize < _SECTOR:
+    while run in steps and run * itemsize < SECTOR:
         name, count = steps[run]
         if name in "br":
             return run * itemsize
         run *= count
-    return _SECTOR
+    return SECTOR
 
 
 @functools.lru_cache(maxsize=64)
@@ -160,7 +160,7 @@ def interleaved_bytes(fusion: GemmFusion) -> float:
 
     def waste(array: Array, address: Index) -> float:
         used = _used_bytes(fusion, address, dtypes.bits(array.dtype) / 8)
-        return array.nbytes * (_SECTOR / used - 1)
+        return array.nbytes * (SECTOR / used - 1)
 
     def written(result: Result) -> Array:
         return Array((result.nbytes // result.array.dtype.itemsize,), result.array.dtype)

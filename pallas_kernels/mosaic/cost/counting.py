@@ -12,6 +12,7 @@ from analysis.ir.index import ZERO, Read, substitute
 from analysis.ir.nodes import Load
 from analysis.ir.pointers import fragments
 from analysis.ir.terms import find
+from pallas_kernels.cost.timing import SECTOR
 from pallas_kernels.cost.work import Side, Work, instructions
 from pallas_kernels.mosaic.plan.routes import KernelPlan, MatrixLoad, Operand, Route, Stretch
 from pallas_kernels.mosaic.plan.tiles import Tile, TileLoad, contiguous
@@ -22,7 +23,7 @@ from pallas_kernels.tiling.tiler import lanes_of
 # Instructions' worth of time for one element.
 _GATHER = 20  # Of an operand, from global memory.
 # If no neighbour shares its sector. L1 takes a cycle for it, in which an SM issues for 128 threads.
-_LONE_GATHER, _SECTOR = 128, 32
+_LONE_GATHER = 128
 _LOOKUP = 5  # From a table so small that a warp reads it in one access.
 _SHARED_LOAD, _STORE = 1.5, 1.5
 _MERGING_ROWS = 4  # Of a sum by key: a load, a sum, a select and the atomic.
@@ -86,7 +87,7 @@ def _reading(load: Load, fusion: GemmFusion) -> float:
     if is_table:
         return _LOOKUP
     steps = (load.address.part(lane).alignment * load.dtype.itemsize for lane in lanes_of(load))
-    return _LONE_GATHER if min(steps) >= _SECTOR else _GATHER
+    return _LONE_GATHER if min(steps) >= SECTOR else _GATHER
 
 
 def _prologue(operands: set[Operand], stretch: Stretch, fusion: GemmFusion) -> float:
