@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from analysis import dtypes
-from analysis.chains import online
+from analysis.chains import online, ties
 from analysis.chains.plane import REDUCTIONS, REGROUPINGS, Sink, follow
 from analysis.chains.reading import Reading, as_type, widened
 from analysis.dtypes import F32
-from analysis.grow import observed
+from analysis.grow.observed import meet_in_a_tie
 from analysis.grow.reader import apply, operand_coordinates
 from analysis.ir.chain import MAX_WIDTH, Decay, Inner, Total, extent_of
 from analysis.ir.nodes import Apply, Constant, Load, Node
@@ -138,11 +138,11 @@ class Sweeps:
         That may be a minimum, the k-th greatest, a diagonal, or what a one-hot sum has picked.
         """
         reading = self._reading
-        ties = observed.possible_ties([sweep.nodes for sweep in self.all])
-        pairs = map(_sides, ties)
+        jumps = ties.possible_ties([sweep.nodes for sweep in self.all])
+        pairs = map(_sides, jumps)
         tests = [pair for pair in pairs if not any(isinstance(x, Constant) for x in pair)]
-        near = (tie for tie in ties if not observed.is_clear_of_edge(tie))
-        tests += [(x,) for tie in near for x in observed.subtracted_from_scores(tie)]
+        near = (tie for tie in jumps if not ties.is_clear_of_edge(tie))
+        tests += [(x,) for tie in near for x in ties.subtracted_from_scores(tie)]
         if not tests:
             return False
         derived = _following(reading.absorbed, self._order) | set(reading.wide.values())
@@ -164,7 +164,7 @@ class Sweeps:
         """Whether statistics of two sweeps are compared, as a label's score is with the maximum."""
         statistics = self._reading.wide.keys()
         groups = (statistics & sweep.results.keys() for sweep in self.all)
-        return observed.meet_in_a_tie(groups, past=self._reading.plane.at)
+        return meet_in_a_tie(groups, past=self._reading.plane.at)
 
     def _is_tie(self, jump: Apply) -> bool:
         """Whether the greatest score may lie on the edge of a `jump` that reads a maximum.
@@ -173,10 +173,10 @@ class Sweeps:
         maximum has, is no tie if all kernels take the same steps.
         """
         is_plain = jump.op == "eq" and all(find(x, Inner) or find(x, Load) for x in jump.args)
-        is_plain = is_plain and observed.has_same_steps(jump, [sweep.nodes for sweep in self.all])
+        is_plain = is_plain and ties.has_same_steps(jump, [sweep.nodes for sweep in self.all])
         found = [sweep.statistics.get(x) for sweep in self.all for x in find(jump, Load)]
         is_normalised = any(total.op == "add" for total in find(found, Total))
-        return not (is_plain or is_normalised or observed.is_clear_of_edge(jump))
+        return not (is_plain or is_normalised or ties.is_clear_of_edge(jump))
 
     def _comparisons(self, roots: object, unless: Collection[object] = ()) -> list[Apply]:
         """Those of scores with another sweep's maximum, but not with the maxima of `unless`."""
@@ -189,7 +189,7 @@ class Sweeps:
         }
         return [
             node
-            for node in observed.possible_ties(roots)
+            for node in ties.possible_ties(roots)
             if any(load.array in maxima for load in find(node, Load))
         ]
 

@@ -9,14 +9,10 @@ A float is *observed* if it reaches such an operation: one that jumps, a maximum
 its own mean, or anything that the analysis cannot see into. An operation that makes an observed
 value is computed once, unless every compiler gives it the same bits. Then its operands are observed
 too, and both kernels and XLA round its result to its type.
-
-Chains are the exception, as each of their kernels computes the scores. They must do without any
-*tie*: a jump on whose very edge some score lies, because it meets a statistic that is that score.
 """
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
@@ -26,26 +22,23 @@ from jax import lax
 
 from analysis import dtypes
 from analysis.dtypes import BF16, BOOL, F16, F32
-from analysis.ir.chain import Inner, Total
-from analysis.ir.nodes import Apply, Constant, Node, unwidened
-from analysis.ir.terms import find, walk
 from analysis.program.graph import Graph, Op, Value, descendants
 from analysis.rules import elementwise, movement, products, reductions, support
 
 KERNELS = frozenset({"gemm_fusion", "chain_fusion"})
 # Sums, whose own last place depends on their order, so that nothing may rely on their operands'.
 _SUMS = KERNELS | {"scatter-add"}
-_ADDITIONS = frozenset({"add", "add_any", "sub"})
+ADDITIONS = frozenset({"add", "add_any", "sub"})
 _MOVEMENTS = frozenset(movement.PULL) | elementwise.IDENTITIES
-_EXACT = (
+EXACT = (
     _MOVEMENTS
     | {name for name, row in elementwise.TABLE.items() if row.closed}
     | {"neg", "abs", "reduce_precision", "bitcast_convert_type"}
 )
-_PRODUCTS = frozenset({"mul", "div", "square", "integer_pow"})  # As XLA may compute them.
+MULTIPLICATIONS = frozenset({"mul", "div", "square", "integer_pow"})  # As XLA may compute them.
 _CAST = "convert_element_type"
 # These jump where a difference is zero, as `round` does not.
-_TIES = frozenset({*elementwise.COMPARISONS, "sign", "floor", "ceil", "rem"})
+TIES = frozenset({*elementwise.COMPARISONS, "sign", "floor", "ceil", "rem"})
 
 
 def _floats(values: Iterable[Value]) -> list[Value]:
@@ -57,7 +50,7 @@ def _is_exact(op: Op) -> bool:
     if op.name == _CAST:
         types = op.output.dtype, op.inputs[0].dtype
         return all(dtype in dtypes.NAMES for dtype in types) and dtypes.holds(*types)
-    return op.name in _EXACT
+    return op.name in EXACT
 
 
 def _scales_by_power_of_two(op: Op) -> bool:
@@ -68,7 +61,7 @@ def _scales_by_power_of_two(op: Op) -> bool:
 
 def keeps_digits(op: Op) -> bool:
     """Whether a compiler can see through an operation, to merge the arithmetic on its two sides."""
-    return op.name in _EXACT or _scales_by_power_of_two(op)
+    return op.name in EXACT or _scales_by_power_of_two(op)
 
 
 def _jumps(op: Op) -> bool:
@@ -86,7 +79,7 @@ def _jumps(op: Op) -> bool:
 
 def may_tie(op: Op) -> bool:
     """Whether an operation can tell two equal floats from two that differ in the last place."""
-    return bool(_floats(op.inputs)) and op.name in (*_TIES, _CAST) and _jumps(op)
+    return bool(_floats(op.inputs)) and op.name in (*TIES, _CAST) and _jumps(op)
 
 
 def meet_in_a_tie(groups: Iterable[Iterable[Value]], past: Container[Value] = ()) -> bool:
@@ -107,50 +100,6 @@ def meet_in_a_tie(groups: Iterable[Iterable[Value]], past: Container[Value] = ()
             return True
         seen |= ties
     return False
-
-
-def possible_ties(roots: object) -> list[Apply]:
-    """The nodes of a chain that apply an operation that `may_tie` to its scores."""
-
-    def jumps(node: Apply) -> bool:
-        first, *others = node.args
-        if node.op == "convert":
-            return dtypes.is_float(first.dtype) and not dtypes.is_float(node.dtype)
-        return node.op in _TIES and others != [first]  # That is a test for NaN.
-
-    return [node for node in find(roots, Apply) if jumps(node) and find(node, Inner)]
-
-
-def is_clear_of_edge(tie: Apply) -> bool:
-    """Whether a score that equals a statistic is no nearer to this jump than any other.
-
-    Their difference is 0 and its exponential is 1, so other thresholds are safe. So are totals.
-    """
-    thresholds = [abs(x.value) for x in tie.args if isinstance(x, Constant)]
-    is_weight = any(x.op in ("exp", "exp2") and find(x, Inner) for x in find(tie, Apply))
-    return bool(find(tie, Total)) or any(x > 1 or (is_weight and 0 < x < 1) for x in thresholds)
-
-
-def has_same_steps(scores: object, kernels: object) -> bool:
-    """Whether all `kernels` of a chain compute `scores` alike.
-
-    Each joins a multiplication with the addition after it, unless it has another use for that.
-    """
-    uses = collections.Counter(child for term in walk(kernels) for child in term.children)
-    addends = (x for node in find(scores, Apply) if node.op in _ADDITIONS for x in node.args)
-    shared = (unwidened(x) for x in addends if uses[x] > 1)
-    return not any(isinstance(x, Apply) and x.op in _PRODUCTS and find(x, Inner) for x in shared)
-
-
-def subtracted_from_scores(tie: Apply) -> list[Node]:
-    """What the scores meet in a difference under `tie`, if no arithmetic has made it."""
-
-    def is_unchanged(node: Node) -> bool:
-        steps = (x.op for x in find(node, Apply) if dtypes.is_float(x.dtype))
-        return all(op in _EXACT or op in ("select", "convert", "product") for op in steps)
-
-    pairs = (node.args for node in find(tie, Apply) if node.op == "sub" and find(node, Inner))
-    return [x for pair in pairs for x in pair if not find(x, Inner) and is_unchanged(x)]
 
 
 def _statistics(ops: Sequence[Op]) -> set[Value]:
@@ -191,11 +140,11 @@ class Observed:
             if op.name == _CAST:  # XLA may drop a cast, and only one to 16 bits can be held to it.
                 return dtypes.bits(op.output.dtype) >= 16 or _is_exact(op)
             # One correctly rounded operation, which is no part of a fused multiply-add.
-            is_single = op.name in _ADDITIONS or (op.name == "mul" and op.output not in addends)
+            is_single = op.name in ADDITIONS or (op.name == "mul" and op.output not in addends)
             return is_single and unrounded.isdisjoint(op.inputs)
 
         for op in reversed(ops):
-            if op.name in _ADDITIONS or (keeps_digits(op) and op.output in addends):
+            if op.name in ADDITIONS or (keeps_digits(op) and op.output in addends):
                 addends.update(op.inputs)
             is_opaque = op.name not in support.KNOWN and op.name not in _SUMS
             is_centring = op.name == "sub" and op.inputs[1] in statistics
@@ -225,7 +174,7 @@ class Observed:
 
     def _may_contract(self, op: Op) -> bool:
         """Whether XLA might repeat an f32 product that it stores, inside a multiply-add."""
-        return op.name in _PRODUCTS and op.output.dtype == F32 and not self.may_repeat(op)
+        return op.name in MULTIPLICATIONS and op.output.dtype == F32 and not self.may_repeat(op)
 
     def pin(
         self,
@@ -261,7 +210,7 @@ def _pin(op: Op, may_widen: Callable[[Op], bool]) -> list[Op]:
     pinned.users, value.users = users, [user for user in value.users if not may_widen(user)]
     info = jnp.finfo(value.dtype)
     params = {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
-    if value.dtype == BF16 or op.name not in _PRODUCTS:
+    if value.dtype == BF16 or op.name not in MULTIPLICATIONS:
         return [op.derive(lax.reduce_precision_p, params, [value], pinned)]
     # XLA computes f16 and f32 natively, so that rounding is no instruction, and LLVM may join the
     # product with a later sum in a multiply-add. It cannot across a select, here of -NaN for NaN.
