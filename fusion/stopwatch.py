@@ -25,6 +25,8 @@ _QUEUE_SECONDS, _LONGEST_QUEUE = 2.5e-4, 16
 _LONGEST_WAIT = 0.02  # Seconds.
 _HOST_BURST = 64  # Calls.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEADY = 5, 25, 1.01
+# Long calls average out their own noise, and each repeat delays the user's first call.
+_ENOUGH_SECONDS, _FEWEST_LONG_ROUNDS = 0.25, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +176,7 @@ def queued[K](
     """The device's seconds for each call, with the gaps between its kernels.
 
     It needs no profiler, so it works while one is running. Calls take turns until each one's best
-    samples agree, since whatever else runs on the machine can only add time.
+    samples agree, since whatever else runs on the machine can only add time. Long ones stop early.
 
     Args:
         with_host: the calls that go by the wall clock, which also counts the host's launches.
@@ -193,6 +195,9 @@ def queued[K](
         for name, sample in samplers.items():
             samples[name] = sorted([*samples[name], sample()])
         if done >= _FEWEST_ROUNDS and all(s[2] <= _STEADY * s[0] for s in samples.values()):
+            break
+        spent = done * sum(s[0] for s in samples.values())
+        if done >= _FEWEST_LONG_ROUNDS and spent > _ENOUGH_SECONDS:
             break
     return {name: times[0] for name, times in samples.items()}
 

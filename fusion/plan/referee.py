@@ -181,7 +181,7 @@ class Referee:
         if strange := next((op for op in ops if not is_portable(op)), None):
             return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
         excerpt = self._excerpt(graph, ops)
-        if len(excerpt.inputs) > _MOST_INPUTS and len(ops) < len(graph.ops):
+        if len(excerpt.inputs) > _MOST_INPUTS and not excerpt.is_whole:
             return Verdict(unmeasured=f"with its neighbours it reads {len(excerpt.inputs)} arrays")
         key = f"{key}-{excerpt.digest}" + "-clock" * with_host
         if key not in self._docket.verdicts and key not in self._docket.open:

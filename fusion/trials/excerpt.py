@@ -17,6 +17,7 @@ import numpy as np
 from analysis.grow import reuse
 from analysis.grow.cut import cheapest_stores
 from analysis.grow.site import is_fusible_by_xla
+from analysis.idioms.shortcuts import contention
 from analysis.program.graph import Graph, Op, Value, bind_off_mesh
 from analysis.rules import products, support
 from fusion.primitives.grouped import grouped_dot_p, grouped_dot_reference
@@ -124,16 +125,11 @@ def _is_literal(value: Value) -> bool:
     return value.constant is not None and not isinstance(value.constant, jax.Array)
 
 
-def _bind(op: Op, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    if op.primitive is grouped_dot_p:  # As itself it would get a kernel, even outside `fuse`.
-        return [grouped_dot_reference(*operands, **op.params)]
-    return bind_off_mesh(op, operands)
-
-
 class Excerpt:
     """The operations `core` of a graph and their neighbours, as they are now.
 
     Attributes:
+        is_whole: whether `core` is all of the graph.
         ops: copies of them, in order.
         inputs: the arrays that they read.
         updated: for each input that is donated, the value that takes its buffer.
@@ -142,6 +138,7 @@ class Excerpt:
 
     def __init__(self, graph: Graph, core: Collection[Op], donated: Collection[Value] = ()) -> None:
         core = set(core)
+        self.is_whole = len(core) == len(graph.ops)
         followers, derived = _followers(graph.ops, core)
         inside = core.union(followers, _leaders(graph.ops, core.union(followers)))
         originals = [op for op in graph.ops if op in inside]
@@ -237,6 +234,15 @@ class Excerpt:
             dict.fromkeys([*self.updated.values(), *filter(stored.__contains__, self._makers)])
         )
 
+    def _bind(self, op: Op, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if op.primitive is grouped_dot_p:  # As itself it would get a kernel, even outside `fuse`.
+            return [grouped_dot_reference(*operands, **op.params)]
+        # The plan widens this sum whichever side wins. As written, its waits would drown the trial.
+        is_sum = op.name == "scatter-add" and not self.is_whole
+        if is_sum and (widened := contention.sum_in_f32(0, op)):
+            return jax.tree.leaves(widened[0](*operands))
+        return bind_off_mesh(op, operands)
+
     def program(self, alternative: Alternative | None) -> Callable[..., list[jax.Array]]:
         """A function of `inputs`, which uses `alternative`, or with None leaves all to XLA."""
 
@@ -253,7 +259,7 @@ class Excerpt:
 
             def run(ops: Sequence[Op]) -> None:
                 for op in ops:
-                    known.update(zip(op.outputs, _bind(op, read(op.inputs)), strict=True))
+                    known.update(zip(op.outputs, self._bind(op, read(op.inputs)), strict=True))
 
             def compute(values: Sequence[Value]) -> list[jax.Array]:
                 run(self._needed(values, known))

@@ -52,6 +52,23 @@ def test_xla_is_timed_on_the_program_as_written_and_not_on_an_idiom():
     harness.assert_same(excerpt.program(None)(*inputs), [harness.on_cpu(adapted, *args)])
 
 
+def test_a_sum_by_key_beside_a_product_is_timed_as_wide_as_the_plan_makes_it():
+    def embedding_grad(table, tokens, cotangent, w):
+        return table.at[tokens].add(cotangent @ w)
+
+    def summed_type(excerpt):
+        specs = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in excerpt.inputs)
+        eqns = jax.make_jaxpr(excerpt.program(None))(*specs).eqns
+        (scatter,) = (eqn for eqn in eqns if eqn.primitive.name == "scatter-add")
+        return scatter.outvars[0].aval.dtype
+
+    args = harness.arrays("bf16[2,256] s32[4096]~2 bf16[4096,8] bf16[8,256]")
+    graph = Graph(jax.make_jaxpr(embedding_grad)(*args))
+    assert summed_type(excerpt_of(embedding_grad, *args)) == jnp.float32
+    # A plan that loses as a whole gives way to the program as written.
+    assert summed_type(Excerpt(graph, graph.ops)) == jnp.bfloat16
+
+
 def test_the_fastest_kernel_wins_and_is_never_timed_again(watch, cache, monkeypatch, capsys):
     monkeypatch.setattr(referee, "_MOST_KERNELS", 2)
     (kernel,) = report().fusions

@@ -46,6 +46,19 @@ def test_a_slow_wait_does_not_shorten_a_burst(monkeypatch):
     assert stopwatch.wall_clock({"call": takes(5e-5)})["call"] == pytest.approx(5e-5, rel=0.12)
 
 
+@pytest.mark.parametrize(("seconds", "rounds"), [(1e-4, 25), (0.03, 9), (0.2, 3)])
+def test_unsteady_calls_are_repeated_less_the_longer_they_take(monkeypatch, seconds, rounds):
+    samples = []
+
+    def slower_each_time(call, count):
+        samples.append(seconds * 1.1 ** len(samples))
+        return samples[-1]
+
+    monkeypatch.setattr(stopwatch, "_burst", slower_each_time)
+    assert stopwatch.queued({"call": None}, jax.devices("cpu")[0]) == {"call": seconds}
+    assert len(samples) == rounds
+
+
 @harness.cross_compiles
 def test_the_gpus_clock_compiles_for_an_h100():
     compiled = h100.compile_for_h100(
