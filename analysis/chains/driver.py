@@ -14,6 +14,7 @@ from analysis.chains.plane import Plane, is_inner
 from analysis.chains.reading import Reading
 from analysis.chains.row_sums import sum_by_rows
 from analysis.chains.shaping import shaped
+from analysis.chains.shared_biases import sum_each_layer
 from analysis.chains.sweeps import Order, Sweeps
 from analysis.dtypes import F32
 from analysis.grow.observed import Observed
@@ -236,6 +237,7 @@ def fuse_chains[T](
     """
     take_apart(graph)
     distribute(graph)
+    sum_each_layer(graph)
     sum_by_rows(graph)
     order, chained, refused = Order(graph.ops), list[Chained[T]](), dict[Op, Unchained]()
     observed = Observed(graph.ops)

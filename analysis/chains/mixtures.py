@@ -14,7 +14,7 @@ from analysis.idioms.matching import CAST, cone, history, is_plain, made_by, rep
 from analysis.program.graph import Graph, Op, Value
 
 
-def _scores(term: Value) -> set[Value]:
+def softmax_scores(term: Value) -> set[Value]:
     """If `term` comes from a softmax, the products that it is made from."""
     leaves = cone(term)[1]
     if not any(made_by(leaf, "reduce_max") for leaf in leaves):
@@ -30,7 +30,7 @@ def _mixture(weights: Value) -> tuple[Op, list[Op]] | None:
         return None
     if not all(dtypes.is_float(step.output.dtype) and is_plain(step) for step in (op, *steps)):
         return None
-    first, second = map(_scores, op.inputs)
+    first, second = map(softmax_scores, op.inputs)
     # The terms may cancel. Rounding each is harmless only if their scores were rounded as much.
     is_coarse = all(x.dtype == step.output.dtype for x in first | second for step in steps[-1:])
     return (op, steps) if first and second and first.isdisjoint(second) and is_coarse else None

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import fusion
+from analysis.ir.chain import Chain
 from tests.support import harness
 from tests.support.attention import F32, causal, check, gap, mix, mostly_triton, qkv, scores, tiling
 from tests.support.h100 import compile_for_h100, kernel_calls
@@ -83,6 +84,32 @@ def test_the_gradient_of_a_learnt_slope_stores_no_scores(bias):
     report = fusion.explain(gradients(fn), *args, backend="triton")
     stored = [result.array.size for kernel in report.fusions for result in kernel.gemm.results]
     assert len(report.fusions) == 3 and max(stored) == args[1].size
+
+
+SHARED_BIASES = {
+    "plus a mask": lambda table, keep: table + jnp.where(keep, 0.0, -1e4),
+    "selected": lambda table, keep: jnp.where(keep, table, -1e4),
+    "rounded": lambda table, keep: (table + jnp.where(keep, 0.0, -1e4)).astype(jnp.bfloat16),
+    "transposed": lambda table, keep: (table.T + jnp.where(keep, 0.0, -1e4).mT).mT,
+}
+
+
+@pytest.mark.parametrize("bias", SHARED_BIASES.values(), ids=SHARED_BIASES)
+def test_layers_that_share_a_learnt_bias_have_chains_of_their_own(bias):
+    def fn(q, k, v, table, lengths):
+        shared = bias(table, jnp.arange(80) < 70 + lengths[:, None, None])
+        for _ in range(3):
+            q = mix(jax.nn.softmax(scores(q, k).astype(shared.dtype) + shared), v)
+        return q
+
+    def step(q, k, v, table, lengths, cotangent):
+        return gradients(functools.partial(fn, lengths=lengths))(q, k, v, table, cotangent)
+
+    args = harness.arrays(qkv("3,", 70, 80, 16), "f32[70,80] s32[3]<9 bf16[3,70,16]")
+    report = fusion.explain(step, *args, backend="triton")
+    assert all(isinstance(kernel.gemm, Chain) for kernel in report.fusions) and not report.declined
+    assert max(kernel.gemm.products for kernel in report.fusions) <= 4  # Those of one layer.
+    harness.assert_right(step, args, harness.fused(step, "triton")(*args))
 
 
 def loss_of(fn):

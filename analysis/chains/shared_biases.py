@@ -1,0 +1,91 @@
+"""Sums each layer's share of the gradient of a bias that several softmaxes read.
+
+JAX first adds up the layers' cotangents, each of the scores' size, and then sums over the axes
+along which the bias was spread. That one addition would tie the chains of all layers together.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from analysis import dtypes
+from analysis.chains.mixtures import softmax_scores
+from analysis.chains.plane import REGROUPINGS
+from analysis.dtypes import F32
+from analysis.idioms.matching import CAST, DEPTH, is_plain, made_by
+from analysis.program.graph import Graph, Op, Value, evaluate
+
+
+def _is_private(value: Value) -> bool:
+    return not value.returned and len(value.users) == 1 and dtypes.is_float(value.dtype)
+
+
+def _is_zero(value: Value) -> bool:
+    spread = made_by(value, "broadcast_in_dim")
+    return (spread.inputs[0] if spread else value).scalar == 0
+
+
+def _linear_operand(op: Op) -> Value | None:
+    """What `op` only moves, casts or masks with zeros, so that it can do so to each term."""
+    if op.name == CAST or op.name in REGROUPINGS:
+        return op.inputs[0]
+    cases = [x for x in op.inputs[1:] if not _is_zero(x)] if op.name == "select_n" else []
+    return cases[0] if len(cases) == 1 else None
+
+
+def _way_to(total: Op) -> tuple[Value, list[Op]]:
+    """The linear steps that end with the sum `total`, and the value that they start from."""
+    value, steps = total.inputs[0], [total]
+    while len(steps) < DEPTH and _is_private(value) and value.op and is_plain(value.op):
+        if (source := _linear_operand(value.op)) is None:
+            break
+        steps.insert(0, value.op)
+        value = source
+    return value, steps
+
+
+def _terms(value: Value) -> list[Value]:
+    terms, pending = [], [value]
+    while pending:
+        value = pending.pop()
+        if (op := made_by(value, "add_any")) and _is_private(value):
+            pending += op.inputs[::-1]
+        else:
+            terms.append(value)
+    return terms
+
+
+def _are_of_different_softmaxes(terms: Sequence[Value]) -> bool:
+    scores = list(map(softmax_scores, terms))
+    return len(terms) > 1 and all(scores) and len(set().union(*scores)) == sum(map(len, scores))
+
+
+def _term_by_term(
+    start: Value, steps: Sequence[Op], masks: Sequence[Value], *arrays: jax.Array
+) -> jax.Array:
+    *moves, total = steps
+    known, sums = dict(zip(masks, arrays, strict=False)), []
+    for term in arrays[len(masks) :]:
+        (moved,) = evaluate(moves, known | {start: term}, total.inputs)
+        sums.append(lax.reduce_sum(moved.astype(F32), total.params["axes"]))
+    return functools.reduce(lax.add, sums).astype(total.output.dtype)
+
+
+def sum_each_layer(graph: Graph) -> None:
+    """Restates each sum of `graph` whose operand adds up the cotangents of several softmaxes."""
+    ops, graph.ops = graph.ops, []
+    for op in ops:
+        graph.ops.append(op)
+        if op.name != "reduce_sum" or op.dead or not is_plain(op):
+            continue
+        start, steps = _way_to(op)
+        if op.output.dtype.itemsize <= 4 and _are_of_different_softmaxes(terms := _terms(start)):
+            made = {start, *(step.output for step in steps)}
+            masks = list(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
+            fn = functools.partial(_term_by_term, start, steps, masks)
+            graph.replace(op.output, *graph.trace(op, fn, *masks, *terms))
+    graph.prune()
