@@ -7,6 +7,7 @@ import math
 import jax
 
 from analysis.idioms.matching import is_plain
+from analysis.pieces.alignment import align, is_odd
 from analysis.pieces.loop import Loop
 from analysis.pieces.section import Section, around, following
 from analysis.program.graph import Graph, Op
@@ -34,8 +35,7 @@ def _is_huge(op: Op) -> bool:
 def _loop(section: Section, axis: int) -> tuple[Loop, int]:
     """The loop along one axis of the product, and by how many elements its pieces are too large."""
     cuts, whole = section.cut(axis), section.seed.output
-    extent, statistic = whole.shape[axis], section.statistic
-    width = statistic.inputs[0].size // statistic.output.size
+    extent, width = whole.shape[axis], section.width
     carried = sum(op.output.size for op in section.ops if cuts[op][-1] is None)
     # A piece that is much smaller than the sums beside it would save little more.
     fewest = FEWEST_ROWS * width // max(section.kept, 1)
@@ -64,6 +64,14 @@ def _best_loop(section: Section) -> Loop:
     return min(loops, key=lambda found: (found[1], found[0].count))[0]
 
 
+def _loop_around(graph: Graph, seed: Op) -> Loop | None:
+    """It changes `graph` only once it has found that there can be a loop."""
+    if (section := around(seed, graph.ops)) is None:
+        return None
+    loop = _best_loop(section)
+    return _loop_around(graph, align(graph, section)) if is_odd(section) else loop
+
+
 def _substitute(graph: Graph, loop: Loop) -> None:
     """Puts `loop` where its section ends. What read an earlier result of it moves after it."""
     section = loop.section
@@ -90,8 +98,8 @@ def run_in_pieces(graph: Graph) -> tuple[list[Reason], dict[Op, Refusal]]:
     taken, refused = [], {}
     for seed in list(filter(_is_huge, graph.ops)):
         try:
-            if not seed.dead and (section := around(seed, graph.ops)):
-                _substitute(graph, loop := _best_loop(section))
+            if not seed.dead and (loop := _loop_around(graph, seed)):
+                _substitute(graph, loop)
                 effect = f"it runs in {loop.count} pieces of rows, so it is never stored whole"
                 taken.append(Reason(seed.name, str(seed), seed.line, effect))
         except Refusal as refusal:

@@ -12,7 +12,7 @@ from jax import lax
 from analysis import compat, dtypes
 from analysis.chains.reading import ends_in_16_bits
 from analysis.dtypes import BF16, F32, DType
-from analysis.idioms.matching import CAST, history
+from analysis.idioms.matching import CAST, made_by
 from analysis.pieces.cuts import COMBINING, Cut, Piece, resized
 from analysis.pieces.section import Cuts, Section
 from analysis.program.graph import Op, Value, evaluate
@@ -30,8 +30,12 @@ def _sum_type(value: Value) -> DType:
 
 
 def _holds_bf16(value: Value) -> bool:
-    source, steps = history(value, CAST, "transpose", "reshape")
-    return source.dtype == BF16 and all(op.output.dtype in (BF16, F32) for op in steps)
+    """Whether `value` is in bf16, or only widens, moves or pads with zeros an array that is."""
+    while value.dtype == F32 and (op := made_by(value, CAST, "transpose", "reshape", "pad")):
+        if op.name == "pad" and op.inputs[1].scalar != 0:
+            return False
+        value = op.inputs[0]
+    return value.dtype == BF16
 
 
 def _positions(iota: Value, cut: Cut, piece: Piece) -> jax.Array:

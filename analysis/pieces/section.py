@@ -58,6 +58,11 @@ class Section:
         return [v for v in made if v.returned or not inside.issuperset(v.users)]
 
     @property
+    def width(self) -> int:
+        """The elements of a row, which are the words of the vocabulary."""
+        return self.statistic.inputs[0].size // self.statistic.output.size
+
+    @property
     def kept(self) -> int:
         """How many huge arrays wait for the statistic: the logits, and under a cap its tanh too."""
         before = _preceding(self.ops, [self.statistic])

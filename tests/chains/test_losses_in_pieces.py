@@ -14,7 +14,7 @@ from jax import lax
 import fusion
 from analysis import idioms
 from analysis.chains import plane
-from analysis.pieces import driver
+from analysis.pieces import alignment, driver
 from analysis.program.graph import Graph, evaluate
 from fusion import oracle
 from tests.support import h100
@@ -191,12 +191,53 @@ def test_long_sequences_are_cut_along_time(small_budget, loss, rows):
     assert_agrees(run, step(loss), args)
 
 
-def operand_types(fn, *args):
+def looped_operands(fn, *args):
     run, taken = in_pieces(fn, *args)
     assert taken
     (loop,) = (eqn for eqn in jax.make_jaxpr(run)(*args).eqns if eqn.primitive.name == "scan")
     products = [op for op in Graph(loop.params["jaxpr"]).ops if op.name == "dot_general"]
-    return {str(value.dtype) for op in products for value in op.inputs}
+    return [value for op in products for value in op.inputs]
+
+
+def operand_types(fn, *args):
+    return {str(value.dtype) for value in looped_operands(fn, *args)}
+
+
+@pytest.fixture
+def short_rows_are_padded(small_budget, monkeypatch):
+    monkeypatch.setattr(alignment, "FEWEST_WORDS", 1)
+
+
+@pytest.mark.parametrize("loss", [*LOSSES, capped_and_shifted_by_five])
+def test_an_odd_vocabulary_is_padded_in_every_product(short_rows_are_padded, loss):
+    args = arguments(F32)
+    sizes = {size for value in looped_operands(step(loss), *args) for size in value.shape}
+    assert 64 in sizes and WORDS not in sizes
+    assert_agrees(in_pieces(step(loss), *args)[0], step(loss), args)
+
+
+@pytest.mark.parametrize("rows", [(WORDS,), (2, WORDS), (WORDS, 2)])
+def test_rows_may_be_as_many_as_the_words(short_rows_are_padded, rows):
+    args = arguments(F32, rows=rows)
+    run, taken = in_pieces(step(plain), *args)
+    assert taken
+    assert_agrees(run, step(plain), args)
+
+
+def test_nothing_is_padded_where_there_can_be_no_loop(short_rows_are_padded):
+    args = arguments(F32)
+    run, taken = in_pieces(step(both_ways), *args)
+    assert not taken and ",64]" not in str(jax.make_jaxpr(run)(*args))
+
+
+@pytest.mark.parametrize("fewest_words", [1, 1024], ids=["padded", "not padded"])
+def test_weights_that_are_cast_to_bf16_meet_a_rounded_cotangent(small_budget, fewest_words):
+    def from_f32(x, w, labels):
+        return plain(x, w.astype(BF16), labels)
+
+    x, _, labels = arguments(BF16)
+    with mock.patch.object(alignment, "FEWEST_WORDS", fewest_words):
+        assert operand_types(step(from_f32), x, arguments(F32)[1], labels) == {"bfloat16"}
 
 
 def test_a_cotangent_is_rounded_only_where_the_contract_allows(small_budget):
@@ -285,8 +326,9 @@ def test_small_logits_are_stored_whole():
 
 
 @pytest.mark.slow
-def test_kernels_in_the_loop_meet_the_contract():
-    args = arguments(BF16, width=264, rows=(1100,), words=1064)
+@pytest.mark.parametrize("words", [1064, 1067])
+def test_kernels_in_the_loop_meet_the_contract(words):
+    args = arguments(BF16, width=264, rows=(1100,), words=words)
     with mock.patch.multiple(driver, HUGE=10**6, FEWEST_ROWS=1), fusing_on("auto") as fuse:
         (reason,) = fusion.explain(step(plain), *args).shortcuts
         assert "5 pieces of rows" in reason.why
