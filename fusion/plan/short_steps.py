@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 
 import jax
+from jax.extend import core
 
 from analysis.chains.maps import Map
+from analysis.compat import trace
 from analysis.pieces.driver import PIECE
 from analysis.program.graph import Graph, Inliner, Op
 from analysis.program.walk import has_products
@@ -38,6 +40,20 @@ def _steps_at_once(loop: Map, device: Device) -> int:
     return next((count for count in range(most, 1, -1) if loop.length % count == 0), 1)
 
 
+def _only_step(loop: core.JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    consts, carry, stacks = compat.scan_operands(loop.params, operands)
+    results = core.jaxpr_as_fun(loop.params["jaxpr"])(*consts, *carry, *(x[0] for x in stacks))
+    return [*results[: len(carry)], *(y[None] for y in results[len(carry) :])]
+
+
+def _with_single_steps(inline: Inliner, eqn: core.JaxprEqn) -> core.Jaxpr | None:
+    """Also inlines a loop of one step, which code for chunks of keys leaves if one holds all."""
+    if eqn.primitive.name != "scan" or eqn.params["length"] != 1 or eqn.effects:
+        return inline(eqn)
+    with eqn.ctx.manager:
+        return trace(functools.partial(_only_step, eqn), [x.aval for x in eqn.invars])
+
+
 def merge_short_steps(graph: Graph, inline: Inliner, device: Device) -> list[Reason]:
     """Runs the short steps of each loop together if they are independent, and says where."""
     ops, graph.ops, merged = graph.ops, [], []
@@ -48,8 +64,9 @@ def merge_short_steps(graph: Graph, inline: Inliner, device: Device) -> list[Rea
         if has_mesh(value.aval for value in (*op.inputs, *op.outputs)):
             continue
         consts, initial, _ = compat.scan_operands(op.params, op.inputs)
+        body = Graph(op.params["jaxpr"], functools.partial(_with_single_steps, inline))
         try:
-            loop = Map(op, Graph(op.params["jaxpr"], inline), len(consts), len(initial))
+            loop = Map(op, body, len(consts), len(initial))
         except Refusal:
             continue
         if (count := _steps_at_once(loop, device)) > 1:

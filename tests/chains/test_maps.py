@@ -99,7 +99,27 @@ def keeping_each_state(x, w, n):
     return lax.scan(step, -x, jnp.arange(6))
 
 
+def in_chunks(count):
+    """Each step sums over `count` chunks of the weight, in a loop of its own."""
+
+    def fn(x, w, n):
+        def step(tile):
+            def chunk(total, part):
+                return total + tile @ part, total.max()
+
+            return lax.scan(chunk, jnp.full((4, 8 // count), n, x.dtype), parts, reverse=True)
+
+        parts = jnp.stack(jnp.split(w, count, 1))
+        return lax.map(step, x.reshape(6, 4, 8))
+
+    return fn
+
+
 MAPS = {
+    "one_chunk": in_chunks(1),
+    "one_counted_chunk": lambda x, w, n: lax.map(
+        lambda row: lax.fori_loop(2, 3, lambda i, total: total @ w + i, row), x
+    ),
     "map": lambda x, w, n: lax.map(lambda row: layer(row, w), x),
     "map_in_batches": lambda x, w, n: lax.map(lambda row: layer(row, w), x[1:], batch_size=5),
     "map_over_weights": lambda x, w, n: lax.map(lambda v: x @ v, jnp.stack([w, -w, w.T, w * w])),
@@ -123,6 +143,7 @@ MAPS = {
     "a_counter_that_wraps": counting(lambda n: jnp.int8(100), lambda count: count + 50),
 }
 OTHERS = {
+    "two_chunks": in_chunks(2),
     "overlapping": over_starts(lambda n: jnp.arange(0, 18, 3)),
     "with_gaps": over_starts(lambda n: jnp.arange(0, 20, 5)),
     "clamped": over_starts(lambda n: jnp.arange(2, 24, 4)),
