@@ -41,6 +41,12 @@ def test_a_small_table_is_widened_however_it_is_read(lookup):
     assert is_widened(embedding_grad(lookup), *specs(words=2))
 
 
+def test_few_terms_are_widened_if_they_crowd_a_tiny_table():
+    fn = embedding_grad(LOOKUPS["taken"])
+    assert is_widened(fn, *specs(words=32, width=12))
+    assert not is_widened(fn, *specs(words=1024, width=12))
+
+
 def test_a_large_table_is_widened_only_in_a_long_program():
     fn = embedding_grad(LOOKUPS["taken"])
     assert not is_widened(fn, *specs(words=8192))

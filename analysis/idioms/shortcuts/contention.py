@@ -16,6 +16,7 @@ from analysis.program.graph import Op
 from analysis.rules import updates
 
 LEAST_ENTRIES, LEAST_TERMS = 1024, 1 << 20  # Fewer do not wait long enough to pay for two launches.
+_CROWDED = 16  # Unless each element has so many terms, as one writer gets through in each round.
 _MOST_BYTES = 1 << 30  # Of the table in f32.
 _TRAFFIC = 12  # Bytes for each element of the table, to widen it and to narrow it again.
 _LEAST_REPEATS = 4  # With so many terms for each element, keys are sure to collide.
@@ -26,7 +27,8 @@ def sum_in_f32(spare_bytes: float, op: Op) -> Replacement:
     table, terms = op.output, updates.update(op)
     if table.dtype not in (BF16, F16) or op.params["unique_indices"]:
         return None
-    is_short = updates.entries(op) < LEAST_ENTRIES or terms.size < LEAST_TERMS
+    least_terms = min(LEAST_TERMS, _CROWDED * table.size)
+    is_short = updates.entries(op) < LEAST_ENTRIES or terms.size < least_terms
     # XLA sums a run of sorted keys before it adds to memory.
     if is_short or op.params["indices_are_sorted"] or table.size * F32.itemsize > _MOST_BYTES:
         return None
