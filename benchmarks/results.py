@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import json
 import pathlib
+import re
 from collections.abc import Iterable
 
 from benchmarks.pool import Record
@@ -79,6 +80,15 @@ def is_slower(record: Record) -> bool:
     """Whether `fuse` takes over 3% and over 2 µs longer than `jax.jit`, by the wall clock."""
     plain, ours = (seconds(record, name, "wall_seconds") for name in (BASELINE, OURS))
     return bool(plain and ours and ours > max(1.03 * plain, plain + 2e-6))
+
+
+def runs_same_kernels(record: Record) -> bool:
+    """Whether `fuse` launches just what `jax.jit` does, but for the numbers that XLA gives them."""
+    plain, ours = (
+        sorted(re.sub(r"(_\d+)+$", "", name) for name, _ in record["contenders"][each]["kernels"])
+        for each in (BASELINE, OURS)
+    )
+    return bool(plain) and plain == ours
 
 
 def peers(results: Results, name: str) -> dict[str, float]:

@@ -180,21 +180,31 @@ def extras(found: Results) -> str:
     return _table(header, rows, records.values())
 
 
+def _spread(speedups: Sequence[float]) -> str:
+    """The geometric mean, and the range."""
+    if not speedups:
+        return "-"
+    mean = statistics.geometric_mean(speedups)
+    return f"{_ratio(mean)}, from {_ratio(min(speedups))} to {_ratio(max(speedups))}"
+
+
 def drawn(found: Results) -> str:
     records = results.section(found, "drawn").values()
     timed = [(s, r) for r in records if (s := results.speedup(r, clock="wall_seconds"))]
     if not timed:
         return ""
     speedups = [speedup for speedup, _ in timed]
-    fused = sum(bool(record["contenders"][OURS].get("fusions")) for _, record in timed)
+    fused = [speedup for speedup, record in timed if record["contenders"][OURS].get("fusions")]
+    slower = list(filter(results.is_slower, records))
+    unchanged = list(filter(results.runs_same_kernels, slower))
     rows = [
-        ["With a kernel", str(fused)],
         ["Wrong or failed", str(sum(map(results.is_faulty, records)))],
         ["Seemed slower, and so timed again", str(sum("timed_again" in r for r in records))],
-        ["Over 3% and 2 µs slower than `jax.jit`", str(sum(map(results.is_slower, records)))],
-        ["Speed-up, geometric mean", _ratio(statistics.geometric_mean(speedups))],
-        ["Speed-up, least", _ratio(min(speedups))],
-        ["Speed-up, greatest", _ratio(max(speedups))],
+        ["Over 3% and 2 µs slower than `jax.jit`", str(len(slower))],
+        ["Of those, with only `jax.jit`'s kernels", str(len(unchanged))],
+        ["Speed-up", _spread(speedups)],
+        ["With a kernel", str(len(fused))],
+        ["Their speed-up", _spread(fused)],
     ]
     return _table([f"of {len(records)} programs", ""], rows, records)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import cases, contest, drawn, goals, report, results
+from benchmarks import cases, contest, drawn, goals, report, results, tables
 from benchmarks.cases import SECTIONS, Case, Contender, Task
 from benchmarks.models import MODELS
 from benchmarks.workloads import WORKLOADS, catalogue
@@ -188,6 +188,24 @@ def test_drawn_programs_are_varied_and_return_what_they_donate():
     for program in [p for p in programs if p.donated][:3]:
         args = jax.eval_shape(program.args)
         assert jax.eval_shape(program.run, *args)[1:] == args[2:]
+
+
+def test_the_drawn_table_tells_a_slower_plan_from_the_hosts_noise():
+    def row(name, wall, kernels, fusions=()):
+        found = record("drawn", name, plain=50, fuse=50)
+        found["contenders"]["jax.jit"] |= {"wall_seconds": 1e-4, "kernels": [["fusion_1", 5e-5]]}
+        found["contenders"]["fuse"] |= {"wall_seconds": wall, "fusions": fusions}
+        found["contenders"]["fuse"]["kernels"] = [[kernel, 5e-5] for kernel in kernels]
+        return ("drawn", name), found
+
+    rows = [
+        row("noisy", 1.25e-4, ["fusion_7"]),
+        row("slower", 2e-4, ["gemm_8x8x8"], fusions=[{}]),
+        row("faster", 0.5e-4, ["gemm_8x8x8"], fusions=[{}]),
+    ]
+    text = tables.drawn(dict(rows))
+    assert "slower than `jax.jit` | 2 |" in text and "`jax.jit`'s kernels | 1 |" in text
+    assert "| Their speed-up | 1.00x, from 0.50x to 2.00x |" in text
 
 
 def test_the_demo_prints_its_plan_and_checks_the_kernel(capsys):
