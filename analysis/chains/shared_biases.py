@@ -10,14 +10,17 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from analysis import dtypes
 from analysis.chains.mixtures import softmax_scores
 from analysis.chains.plane import REGROUPINGS
-from analysis.dtypes import F32
-from analysis.idioms.matching import CAST, DEPTH, is_plain, made_by
-from analysis.program.graph import Graph, Op, Value, evaluate
+from analysis.dtypes import BF16, F16, F32
+from analysis.idioms.matching import CAST, DEPTH, Replacement, is_plain, made_by
+from analysis.program.graph import Graph, Op, Value
+
+_TYPES = (F32, BF16, F16)
 
 
 def _is_private(value: Value) -> bool:
@@ -64,15 +67,35 @@ def _are_of_different_softmaxes(terms: Sequence[Value]) -> bool:
     return len(terms) > 1 and all(scores) and len(set().union(*scores)) == sum(map(len, scores))
 
 
-def _term_by_term(
-    start: Value, steps: Sequence[Op], masks: Sequence[Value], *arrays: jax.Array
-) -> jax.Array:
+def _term_by_term(steps: Sequence[Op], masks: Sequence[jax.Array], *terms: jax.Array) -> jax.Array:
+    """The terms may cancel, so nothing is rounded until they have been added."""
     *moves, total = steps
-    known, sums = dict(zip(masks, arrays, strict=False)), []
-    for term in arrays[len(masks) :]:
-        (moved,) = evaluate(moves, known | {start: term}, total.inputs)
-        sums.append(lax.reduce_sum(moved.astype(F32), total.params["axes"]))
-    return functools.reduce(lax.add, sums).astype(total.output.dtype)
+
+    def share(x: jax.Array) -> jax.Array:
+        predicates = iter(masks)
+        for op in moves:
+            if op.name == "select_n":
+                cases = (jnp.zeros_like(x) if _is_zero(case) else x for case in op.inputs[1:])
+                x = lax.select_n(next(predicates), *cases)
+            elif op.name != CAST:
+                x = op.primitive.bind(x, **op.params)
+        return lax.reduce_sum(x, total.params["axes"])
+
+    shares = (share(term.astype(F32)) for term in terms)
+    return functools.reduce(lax.add, shares).astype(total.output.dtype)
+
+
+def _replacement(total: Op) -> Replacement:
+    start, steps = _way_to(total)
+    terms = _terms(start)
+    if start.dtype not in _TYPES or not _are_of_different_softmaxes(terms):
+        return None
+    masks = [op.inputs[0] for op in steps if op.name == "select_n"]
+
+    def restated(*arrays: jax.Array) -> jax.Array:
+        return _term_by_term(steps, arrays[: len(masks)], *arrays[len(masks) :])
+
+    return restated, [*masks, *terms]
 
 
 def sum_each_layer(graph: Graph) -> None:
@@ -80,12 +103,7 @@ def sum_each_layer(graph: Graph) -> None:
     ops, graph.ops = graph.ops, []
     for op in ops:
         graph.ops.append(op)
-        if op.name != "reduce_sum" or op.dead or not is_plain(op):
-            continue
-        start, steps = _way_to(op)
-        if op.output.dtype.itemsize <= 4 and _are_of_different_softmaxes(terms := _terms(start)):
-            made = {start, *(step.output for step in steps)}
-            masks = list(dict.fromkeys(x for step in steps for x in step.inputs if x not in made))
-            fn = functools.partial(_term_by_term, start, steps, masks)
-            graph.replace(op.output, *graph.trace(op, fn, *masks, *terms))
+        is_sum = op.name == "reduce_sum" and not op.dead and is_plain(op)
+        if is_sum and op.output.dtype in _TYPES and (found := _replacement(op)):
+            graph.replace(op.output, *graph.trace(op, found[0], *found[1]))
     graph.prune()

@@ -10,7 +10,9 @@ import pytest
 from jax import lax
 
 import fusion
+from analysis.chains.shared_biases import sum_each_layer
 from analysis.ir.chain import Chain
+from analysis.program.graph import Graph, evaluate
 from tests.support import harness
 from tests.support.attention import F32, causal, check, gap, mix, mostly_triton, qkv, scores, tiling
 from tests.support.h100 import compile_for_h100, kernel_calls
@@ -110,6 +112,27 @@ def test_layers_that_share_a_learnt_bias_have_chains_of_their_own(bias):
     assert all(isinstance(kernel.gemm, Chain) for kernel in report.fusions) and not report.declined
     assert max(kernel.gemm.products for kernel in report.fusions) <= 4  # Those of one layer.
     harness.assert_right(step, args, harness.fused(step, "triton")(*args))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_shares_of_a_narrow_bias_that_cancel_are_added_before_they_are_rounded(dtype):
+    def loss(table, q, k, v, noise, lengths):
+        keep = jnp.arange(80) < 70 + lengths[:, None, None]
+        bias = jnp.where(keep, table, -1e4).astype(F32)
+        first, second = (mix(jax.nn.softmax(scores(x, k) + bias), v) for x in (q, q + noise / 1000))
+        return ((first - second) * noise).sum()
+
+    args = harness.arrays(f"{dtype}[70,80]", qkv("3,", 70, 80, 16, "f32"), "f32[3,70,16] s32[3]<9")
+    graph = Graph(jax.make_jaxpr(jax.grad(loss))(*args))
+    written = len(graph.ops)
+    sum_each_layer(graph)
+    assert len(graph.ops) > written
+
+    def restated(*arrays):
+        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)[0]
+
+    ours, theirs = (np.float32(harness.on_cpu(fn, *args)) for fn in (restated, jax.grad(loss)))
+    assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
 
 
 def loss_of(fn):
