@@ -43,7 +43,8 @@ def _steps_at_once(loop: Map, device: Device) -> int:
 def _only_step(loop: core.JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     consts, carry, stacks = compat.scan_operands(loop.params, operands)
     results = core.jaxpr_as_fun(loop.params["jaxpr"])(*consts, *carry, *(x[0] for x in stacks))
-    return [*results[: len(carry)], *(y[None] for y in results[len(carry) :])]
+    stacked = (jax.lax.expand_dims(y, [0]) for y in results[len(carry) :])
+    return [*results[: len(carry)], *stacked]
 
 
 def _with_single_steps(inline: Inliner, eqn: core.JaxprEqn) -> core.Jaxpr | None:

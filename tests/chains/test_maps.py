@@ -117,6 +117,9 @@ def in_chunks(count):
 
 MAPS = {
     "one_chunk": in_chunks(1),
+    "one_chunk_with_constant_results": lambda x, w, n: lax.map(
+        lambda row: lax.scan(lambda total, _: (total @ w, (0.5, 1, True)), row, length=1), x
+    ),
     "one_counted_chunk": lambda x, w, n: lax.map(
         lambda row: lax.fori_loop(2, 3, lambda i, total: total @ w + i, row), x
     ),
