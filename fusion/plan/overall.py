@@ -145,6 +145,7 @@ def objection(
         seconds=ours,
         xla_seconds=theirs,
         with_host=with_host,
+        as_written=True,
     )
     xla, plan = verdict.seconds.get(XLA), verdict.seconds.get(_LABEL)
     if verdict.winner != XLA or not (xla and plan):

@@ -147,8 +147,8 @@ class Referee:
             self._settle(key, Verdict(times))
         return self._docket.verdicts.get(key)
 
-    def _excerpt(self, graph: Graph, ops: Collection[Op]) -> Excerpt:
-        return Excerpt(graph, ops, [graph.inputs[i] for i in self.donated])
+    def _excerpt(self, graph: Graph, ops: Collection[Op], as_written: bool = False) -> Excerpt:
+        return Excerpt(graph, ops, [graph.inputs[i] for i in self.donated], as_written)
 
     def judge(
         self,
@@ -161,6 +161,7 @@ class Referee:
         seconds: float,
         xla_seconds: float,
         with_host: bool = False,
+        as_written: bool = False,
     ) -> Verdict:
         """The times of `alternatives`, and of XLA running `ops`, as far as they are known yet.
 
@@ -173,6 +174,7 @@ class Referee:
             what: names it for people.
             seconds, xla_seconds: the cost model's times for the first alternative and for XLA.
             with_host: count the host's time to launch the alternatives, as for a whole program.
+            as_written: if XLA wins, `graph` runs as it is, with no further pass.
         """
         if self.is_idle:
             return self.idle
@@ -180,8 +182,8 @@ class Referee:
             return Verdict(unmeasured="it is too small to matter")
         if strange := next((op for op in ops if not is_portable(op)), None):
             return Verdict(unmeasured=f"{strange.name} cannot run outside its program")
-        excerpt = self._excerpt(graph, ops)
-        if len(excerpt.inputs) > _MOST_INPUTS and not excerpt.is_whole:
+        excerpt = self._excerpt(graph, ops, as_written)
+        if len(excerpt.inputs) > _MOST_INPUTS and len(ops) < len(graph.ops):
             return Verdict(unmeasured=f"with its neighbours it reads {len(excerpt.inputs)} arrays")
         key = f"{key}-{excerpt.digest}" + "-clock" * with_host
         if key not in self._docket.verdicts and key not in self._docket.open:

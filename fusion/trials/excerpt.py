@@ -129,16 +129,21 @@ class Excerpt:
     """The operations `core` of a graph and their neighbours, as they are now.
 
     Attributes:
-        is_whole: whether `core` is all of the graph.
         ops: copies of them, in order.
         inputs: the arrays that they read.
         updated: for each input that is donated, the value that takes its buffer.
         digest: tells apart the places where equal operations could deserve different choices.
     """
 
-    def __init__(self, graph: Graph, core: Collection[Op], donated: Collection[Value] = ()) -> None:
-        core = set(core)
-        self.is_whole = len(core) == len(graph.ops)
+    def __init__(
+        self,
+        graph: Graph,
+        core: Collection[Op],
+        donated: Collection[Value] = (),
+        as_written: bool = False,
+    ) -> None:
+        """`as_written` says that no later pass of the planner will change the operations."""
+        core, self._as_written = set(core), as_written
         followers, derived = _followers(graph.ops, core)
         inside = core.union(followers, _leaders(graph.ops, core.union(followers)))
         originals = [op for op in graph.ops if op in inside]
@@ -238,7 +243,7 @@ class Excerpt:
         if op.primitive is grouped_dot_p:  # As itself it would get a kernel, even outside `fuse`.
             return [grouped_dot_reference(*operands, **op.params)]
         # The plan widens this sum whichever side wins. As written, its waits would drown the trial.
-        is_sum = op.name == "scatter-add" and not self.is_whole
+        is_sum = op.name == "scatter-add" and not self._as_written
         if is_sum and (widened := contention.sum_in_f32(0, op)):
             return jax.tree.leaves(widened[0](*operands))
         return bind_off_mesh(op, operands)

@@ -64,9 +64,9 @@ def test_a_sum_by_key_beside_a_product_is_timed_as_wide_as_the_plan_makes_it():
 
     args = harness.arrays("bf16[2,256] s32[4096]~2 bf16[4096,8] bf16[8,256]")
     graph = Graph(jax.make_jaxpr(embedding_grad)(*args))
-    assert summed_type(excerpt_of(embedding_grad, *args)) == jnp.float32
+    assert summed_type(Excerpt(graph, graph.ops)) == jnp.float32
     # A plan that loses as a whole gives way to the program as written.
-    assert summed_type(Excerpt(graph, graph.ops)) == jnp.bfloat16
+    assert summed_type(Excerpt(graph, graph.ops, as_written=True)) == jnp.bfloat16
 
 
 def test_the_fastest_kernel_wins_and_is_never_timed_again(watch, cache, monkeypatch, capsys):
