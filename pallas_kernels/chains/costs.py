@@ -18,7 +18,7 @@ from analysis.ir.index import coordinate, substitute
 from analysis.ir.nodes import Apply, Load
 from analysis.ir.terms import find, rewrite
 from pallas_kernels.chains import lowering
-from pallas_kernels.chains.prepass import is_often_repeated
+from pallas_kernels.chains.prepass import is_often_repeated, is_turned, score_strides
 from pallas_kernels.chains.program import lowered_writes
 from pallas_kernels.chains.skipping import TileTable, tile_table
 from pallas_kernels.config import ChainConfig
@@ -183,6 +183,14 @@ def _strided_loads(chain: Chain) -> int:
     return count
 
 
+@functools.lru_cache(maxsize=64)
+def _score_sectors(chain: Chain) -> float:
+    """The sectors that a score takes from biases that are not contiguous, at a cycle for each."""
+    loads = (load for load in find(chain.results, Load) if not is_turned(chain, load))
+    strides = ((min(score_strides(x).values(), default=1), x.dtype.itemsize) for x in loads)
+    return sum(min(stride * size / timing.SECTOR, 1) for stride, size in strides if stride > 1)
+
+
 def slowdown(chain: Chain) -> int:
     """How many times slower than 16-bit ones its products are."""
     if chain.operand_type != F32:
@@ -213,6 +221,7 @@ def seconds(chain: Chain, config: ChainConfig, device: Device) -> float:
     tensor, threads = tensor / _TENSOR_EFFICIENCY[backend], threads / _ISSUE_EFFICIENCY[warpgroups]
     hidden = _HIDDEN[backend] * (warpgroups > 1)
     step = max(tensor, threads) + (1 - hidden) * min(tensor, threads)
+    step += m * n * _score_sectors(chain)
     step += _triton_cycles(chain, config) if backend == "triton" else 0
     step *= 1 + 0.01 / config.stages
     shares = ceil_div(chain.n, n) if chain.keeps_n else config.split

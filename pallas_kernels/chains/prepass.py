@@ -1,22 +1,25 @@
 """Arrays that XLA computes before a chain's kernel, because every tile of rows would repeat them.
 
-They are linear in the length of a sequence, where the kernel's work is quadratic.
+Most are linear in the length of a sequence, where the kernel's work is quadratic. The others are
+biases that a batch shares.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from analysis import dtypes
 from analysis.ir.chain import Chain
 from analysis.ir.gemm import Array
 from analysis.ir.guard import ALWAYS
-from analysis.ir.index import coordinate, flatten
+from analysis.ir.index import Var, coordinate, flatten
 from analysis.ir.nodes import Load, Node
-from analysis.ir.terms import find
+from analysis.ir.terms import Term, find
 from pallas_kernels.chains.dense import Dense
 from pallas_kernels.tiling.schedule import ceil_div
 
@@ -24,6 +27,27 @@ from pallas_kernels.tiling.schedule import ceil_div
 def is_often_repeated(chain: Chain, block_m: int) -> bool:
     """Whether so many tiles of rows read a right operand that none should compute it."""
     return chain.m > 4 * block_m
+
+
+def score_strides(load: Load) -> dict[str, int]:
+    """For a load of one element for each score, its strides along rows and columns, largest first.
+
+    It is empty for any other load, and for one whose places depend on data.
+    """
+    plain = ((atom, stride) for atom, stride in load.address.terms if isinstance(atom, Var))
+    strides = {atom.name: abs(stride) for atom, stride in plain if atom.name in ("m", "n")}
+    return dict(sorted(strides.items(), key=lambda item: -item[1])) if len(strides) == 2 else {}
+
+
+def is_turned(chain: Chain, load: Load) -> bool:
+    """Whether XLA first copies a bias whose neighbours lie apart, as those of `[m, n, heads]` do.
+
+    The copy is no larger than the bias, and the batch reads it several times.
+    """
+    if min(score_strides(load).values(), default=1) == 1 or load.guard.conditions:
+        return False
+    array, size = chain.inputs[load.array], math.prod(map(chain.extents.__getitem__, load.names))
+    return dtypes.bits(array.dtype) >= 8 and size <= array.size and 2 * size <= chain.scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +97,12 @@ class Prepass:
         number = self._jobs.setdefault(job, len(chain.inputs) + len(self._jobs))
         at = [coordinate(name, chain.extents[name]) for name in job.names]
         return Load(value.dtype, number, flatten(at, shape), ALWAYS)
+
+    def turned(self, term: Term) -> Load | None:
+        """A rule that takes a bias from its copy. All kernels of an attention want the same."""
+        if not isinstance(term, Load) or not is_turned(self._chain, term):
+            return None
+        return self.load(term, dict.fromkeys(score_strides(term), 1))
 
     def compute(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         dense, arrays = Dense(self._chain.extents, inputs), []

@@ -145,7 +145,7 @@ class ChainProgram(abc.ABC):
         ]
         outputs, ending = self._partial_totals() if self.config.split > 1 else self._results()
         entry = _nested(schedule.looped, [*starts, *sweep, *ending])
-        body = (*schedule.binds, *self._for_tile, *entry)
+        body = rewrite((*schedule.binds, *self._for_tile, *entry), self.prepass.turned)
         inputs = (*chain.inputs, *self.prepass.arrays, *([self.table.array] if self.table else []))
 
         def numbered(term: Term) -> Term | None:

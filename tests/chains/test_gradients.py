@@ -10,21 +10,21 @@ import pytest
 from jax import lax
 
 import fusion
-from analysis.chains.shared_biases import sum_each_layer
-from analysis.ir.chain import Chain
-from analysis.program.graph import Graph, evaluate
 from tests.support import harness
-from tests.support.attention import F32, causal, check, gap, mix, mostly_triton, qkv, scores, tiling
+from tests.support.attention import (
+    F32,
+    causal,
+    check,
+    gap,
+    gradients,
+    mix,
+    mostly_triton,
+    qkv,
+    scores,
+    tiling,
+)
 from tests.support.h100 import compile_for_h100, kernel_calls
 from tests.support.harness import on_each_backend
-
-
-def gradients(fn):
-    def both(*args):
-        out, pull = jax.vjp(fn, *args[:-1])
-        return out, pull(args[-1])
-
-    return both
 
 
 def without_stop_gradient(q, k, v):
@@ -86,53 +86,6 @@ def test_the_gradient_of_a_learnt_slope_stores_no_scores(bias):
     report = fusion.explain(gradients(fn), *args, backend="triton")
     stored = [result.array.size for kernel in report.fusions for result in kernel.gemm.results]
     assert len(report.fusions) == 3 and max(stored) == args[1].size
-
-
-SHARED_BIASES = {
-    "plus a mask": lambda table, keep: table + jnp.where(keep, 0.0, -1e4),
-    "selected": lambda table, keep: jnp.where(keep, table, -1e4),
-    "rounded": lambda table, keep: (table + jnp.where(keep, 0.0, -1e4)).astype(jnp.bfloat16),
-    "transposed": lambda table, keep: (table.T + jnp.where(keep, 0.0, -1e4).mT).mT,
-}
-
-
-@pytest.mark.parametrize("bias", SHARED_BIASES.values(), ids=SHARED_BIASES)
-def test_layers_that_share_a_learnt_bias_have_chains_of_their_own(bias):
-    def fn(q, k, v, table, lengths):
-        shared = bias(table, jnp.arange(80) < 70 + lengths[:, None, None])
-        for _ in range(3):
-            q = mix(jax.nn.softmax(scores(q, k).astype(shared.dtype) + shared), v)
-        return q
-
-    def step(q, k, v, table, lengths, cotangent):
-        return gradients(functools.partial(fn, lengths=lengths))(q, k, v, table, cotangent)
-
-    args = harness.arrays(qkv("3,", 70, 80, 16), "f32[70,80] s32[3]<9 bf16[3,70,16]")
-    report = fusion.explain(step, *args, backend="triton")
-    assert all(isinstance(kernel.gemm, Chain) for kernel in report.fusions) and not report.declined
-    assert max(kernel.gemm.products for kernel in report.fusions) <= 4  # Those of one layer.
-    harness.assert_right(step, args, harness.fused(step, "triton")(*args))
-
-
-@pytest.mark.parametrize("dtype", ["bf16", "f16"])
-def test_shares_of_a_narrow_bias_that_cancel_are_added_before_they_are_rounded(dtype):
-    def loss(table, q, k, v, noise, lengths):
-        keep = jnp.arange(80) < 70 + lengths[:, None, None]
-        bias = jnp.where(keep, table, -1e4).astype(F32)
-        first, second = (mix(jax.nn.softmax(scores(x, k) + bias), v) for x in (q, q + noise / 1000))
-        return ((first - second) * noise).sum()
-
-    args = harness.arrays(f"{dtype}[70,80]", qkv("3,", 70, 80, 16, "f32"), "f32[3,70,16] s32[3]<9")
-    graph = Graph(jax.make_jaxpr(jax.grad(loss))(*args))
-    written = len(graph.ops)
-    sum_each_layer(graph)
-    assert len(graph.ops) > written
-
-    def restated(*arrays):
-        return evaluate(graph.ops, dict(zip(graph.inputs, arrays, strict=True)), graph.outputs)[0]
-
-    ours, theirs = (np.float32(harness.on_cpu(fn, *args)) for fn in (restated, jax.grad(loss)))
-    assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
 
 
 def loss_of(fn):

@@ -61,3 +61,11 @@ def check(fn, *specs, backend, kernels=1, alone=True, **knobs):
     result = jax.device_get(lowered.compile()(*args))
     harness.assert_right(fn, args, result)
     return harness.Run(result, tuple(found))
+
+
+def gradients(fn):
+    def both(*args):
+        out, pull = jax.vjp(fn, *args[:-1])
+        return out, pull(args[-1])
+
+    return both
