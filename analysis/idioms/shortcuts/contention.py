@@ -16,7 +16,8 @@ from analysis.program.graph import Op
 from analysis.rules import updates
 
 LEAST_ENTRIES, LEAST_TERMS = 1024, 1 << 20  # Fewer do not wait long enough to pay for two launches.
-_CROWDED = 16  # Unless each element has so many terms, as one writer gets through in each round.
+# With so many terms for each element even a short sum waits, as its writers win one at a time.
+_CROWDED = 16
 _MOST_BYTES = 1 << 30  # Of the table in f32.
 _TRAFFIC = 12  # Bytes for each element of the table, to widen it and to narrow it again.
 _LEAST_REPEATS = 4  # With so many terms for each element, keys are sure to collide.
