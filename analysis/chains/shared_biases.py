@@ -51,20 +51,21 @@ def _way_to(total: Op) -> tuple[Value, list[Op]]:
     return value, steps
 
 
+def _joins_softmaxes(op: Op) -> bool:
+    """The derivative of one softmax may end in an addition too, whose sides share their scores."""
+    first, second = map(softmax_scores, op.inputs)
+    return bool(first and second) and first.isdisjoint(second)
+
+
 def _terms(value: Value) -> list[Value]:
     terms, pending = [], [value]
     while pending:
         value = pending.pop()
-        if (op := made_by(value, "add_any")) and _is_private(value):
+        if (op := made_by(value, "add_any")) and _is_private(value) and _joins_softmaxes(op):
             pending += op.inputs[::-1]
         else:
             terms.append(value)
     return terms
-
-
-def _are_of_different_softmaxes(terms: Sequence[Value]) -> bool:
-    scores = list(map(softmax_scores, terms))
-    return len(terms) > 1 and all(scores) and len(set().union(*scores)) == sum(map(len, scores))
 
 
 def _term_by_term(steps: Sequence[Op], masks: Sequence[jax.Array], *terms: jax.Array) -> jax.Array:
@@ -88,7 +89,7 @@ def _term_by_term(steps: Sequence[Op], masks: Sequence[jax.Array], *terms: jax.A
 def _replacement(total: Op) -> Replacement:
     start, steps = _way_to(total)
     terms = _terms(start)
-    if start.dtype not in _TYPES or not _are_of_different_softmaxes(terms):
+    if start.dtype not in _TYPES or len(terms) < 2:
         return None
     masks = [op.inputs[0] for op in steps if op.name == "select_n"]
 
