@@ -18,7 +18,7 @@ from jax import lax
 from analysis import dtypes
 from analysis.chains.plane import REDUCTIONS, REGROUPINGS, Plane, is_inner
 from analysis.dtypes import BF16, F16, F32
-from analysis.idioms.matching import CAST, DEPTH, Replacement, cone, is_plain
+from analysis.idioms.matching import CAST, DEPTH, Replacement, cone, is_plain, is_private
 from analysis.program.graph import Graph, Op, Value, evaluate
 from analysis.reasons import Refusal
 from analysis.rules.support import RECOMPUTABLE
@@ -66,7 +66,7 @@ def _is_position(value: Value) -> bool:
 def _way_to_next_sum(first: Op) -> list[Op]:
     """The only uses of a sum up to a further one, if they just move it or weigh it by positions."""
     way, value = list[Op](), first.output
-    while not value.returned and len(value.users) == 1 and len(way) < DEPTH:
+    while is_private(value) and len(way) < DEPTH:
         way.append(op := value.users[0])
         if op.name == "reduce_sum" and op.output.size < value.size:
             return way

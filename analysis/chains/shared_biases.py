@@ -17,33 +17,35 @@ from analysis import dtypes
 from analysis.chains.mixtures import softmax_scores
 from analysis.chains.plane import REGROUPINGS
 from analysis.dtypes import BF16, F16, F32
-from analysis.idioms.matching import CAST, DEPTH, Replacement, is_plain, made_by
+from analysis.idioms.matching import (
+    CAST,
+    DEPTH,
+    Replacement,
+    is_plain,
+    is_positive_zero,
+    is_private,
+    made_by,
+)
+from analysis.idioms.rules import Idiom, restate
 from analysis.program.graph import Graph, Op, Value
 
 _TYPES = (F32, BF16, F16)
 
 
-def _is_private(value: Value) -> bool:
-    return not value.returned and len(value.users) == 1 and dtypes.is_float(value.dtype)
-
-
-def _is_zero(value: Value) -> bool:
-    spread = made_by(value, "broadcast_in_dim")
-    return (spread.inputs[0] if spread else value).scalar == 0
-
-
 def _linear_operand(op: Op) -> Value | None:
     """What `op` only moves, casts or masks with zeros, so that it can do so to each term."""
+    if not (is_plain(op) and dtypes.is_float(op.output.dtype)):
+        return None
     if op.name == CAST or op.name in REGROUPINGS:
         return op.inputs[0]
-    cases = [x for x in op.inputs[1:] if not _is_zero(x)] if op.name == "select_n" else []
-    return cases[0] if len(cases) == 1 else None
+    cases = [x for x in op.inputs[1:] if not is_positive_zero(x)]
+    return cases[0] if op.name == "select_n" and len(cases) == 1 else None
 
 
 def _way_to(total: Op) -> tuple[Value, list[Op]]:
     """The linear steps that end with the sum `total`, and the value that they start from."""
     value, steps = total.inputs[0], [total]
-    while len(steps) < DEPTH and _is_private(value) and value.op and is_plain(value.op):
+    while len(steps) < DEPTH and is_private(value) and value.op:
         if (source := _linear_operand(value.op)) is None:
             break
         steps.insert(0, value.op)
@@ -61,7 +63,7 @@ def _terms(value: Value) -> list[Value]:
     terms, pending = [], [value]
     while pending:
         value = pending.pop()
-        if (op := made_by(value, "add_any")) and _is_private(value) and _joins_softmaxes(op):
+        if (op := made_by(value, "add_any")) and is_private(value) and _joins_softmaxes(op):
             pending += op.inputs[::-1]
         else:
             terms.append(value)
@@ -76,7 +78,8 @@ def _term_by_term(steps: Sequence[Op], masks: Sequence[jax.Array], *terms: jax.A
         predicates = iter(masks)
         for op in moves:
             if op.name == "select_n":
-                cases = (jnp.zeros_like(x) if _is_zero(case) else x for case in op.inputs[1:])
+                zeros = jnp.zeros_like(x)
+                cases = (zeros if is_positive_zero(case) else x for case in op.inputs[1:])
                 x = lax.select_n(next(predicates), *cases)
             elif op.name != CAST:
                 x = op.primitive.bind(x, **op.params)
@@ -89,7 +92,7 @@ def _term_by_term(steps: Sequence[Op], masks: Sequence[jax.Array], *terms: jax.A
 def _replacement(total: Op) -> Replacement:
     start, steps = _way_to(total)
     terms = _terms(start)
-    if start.dtype not in _TYPES or len(terms) < 2:
+    if start.dtype not in _TYPES or total.output.dtype not in _TYPES or len(terms) < 2:
         return None
     masks = [op.inputs[0] for op in steps if op.name == "select_n"]
 
@@ -101,10 +104,4 @@ def _replacement(total: Op) -> Replacement:
 
 def sum_each_layer(graph: Graph) -> None:
     """Restates each sum of `graph` whose operand adds up the cotangents of several softmaxes."""
-    ops, graph.ops = graph.ops, []
-    for op in ops:
-        graph.ops.append(op)
-        is_sum = op.name == "reduce_sum" and not op.dead and is_plain(op)
-        if is_sum and op.output.dtype in _TYPES and (found := _replacement(op)):
-            graph.replace(op.output, *graph.trace(op, found[0], *found[1]))
-    graph.prune()
+    restate(graph, lambda _: {"reduce_sum": Idiom(_replacement, helps_xla=True)})

@@ -27,6 +27,11 @@ def is_plain(op: Op) -> bool:
     return all(isinstance(size, int) and size for value in op.inputs for size in value.shape)
 
 
+def is_private(value: Value) -> bool:
+    """Whether one operation alone reads `value`, and only once."""
+    return len(value.users) == 1 and not value.returned
+
+
 def made_by(value: Value, *names: str) -> Op | None:
     return value.op if value.op is not None and value.op.name in names else None
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from analysis.dtypes import BF16, F16
-from analysis.idioms.matching import DEPTH, Replacement, is_plain, made_by
+from analysis.idioms.matching import DEPTH, Replacement, is_plain, is_private, made_by
 from analysis.program.graph import Op, Value
 from analysis.rules import products
 
@@ -21,15 +21,11 @@ _SHALLOW = 256
 _MOST_PRODUCTS = 8  # Each is a loop of its own in the kernel.
 
 
-def _is_private(value: Value) -> bool:
-    return len(value.users) == 1 and not value.returned
-
-
 def terms_of(op: Op, depth: int = DEPTH) -> list[Value]:
     """What an addition sums, with the terms of the additions that only it uses."""
     terms = []
     for value in op.inputs:
-        inner = made_by(value, *ADDITIONS) if _is_private(value) and depth else None
+        inner = made_by(value, *ADDITIONS) if is_private(value) and depth else None
         terms += terms_of(inner, depth - 1) if inner else [value]
     return terms
 
@@ -37,12 +33,12 @@ def terms_of(op: Op, depth: int = DEPTH) -> list[Value]:
 def _product(term: Value) -> tuple[Op, float] | None:
     """The 16-bit product that a term is, and the constant that scales it."""
     scale = 1.0
-    if (times := made_by(term, "mul")) and _is_private(term):
+    if (times := made_by(term, "mul")) and is_private(term):
         term, factor = sorted(times.inputs, key=lambda value: value.scalar is not None)
         if factor.scalar is None or not 2**-16 <= abs(scale := float(factor.scalar)) <= 2**16:
             return None
     op = made_by(term, "dot_general")
-    if not op or not _is_private(term) or not is_plain(op) or op.params["precision"] is not None:
+    if not op or not is_private(term) or not is_plain(op) or op.params["precision"] is not None:
         return None
     types = {value.dtype for value in op.inputs}
     # A scale moves to an operand only where that has its range, and is rounded no more coarsely.
@@ -76,7 +72,7 @@ def _one_product(found: Sequence[tuple[Op, float]], *args: jax.Array) -> jax.Arr
 
 def summed_products(op: Op) -> Replacement:
     """`x @ w + h @ b` is `[x, h] @ [w; b]`, whatever else is added to them."""
-    if _is_private(op.output) and op.output.users[0].name in ADDITIONS:
+    if is_private(op.output) and op.output.users[0].name in ADDITIONS:
         return None  # It is part of a longer sum.
     terms = terms_of(op)
     found = {term: product for term in terms if (product := _product(term))}
