@@ -97,7 +97,7 @@ def test_a_bias_with_its_heads_last_is_turned_before_the_batch_reads_it(spec, bi
     assert len(chains) >= 3
     for kernel in chains:
         copies = chain_backends.build(kernel.gemm, kernel.config, H100).built.prepass.arrays
-        assert [(3, 72, 80), (3, 80, 72)].count(max(copies, key=lambda x: x.size).shape) == 1
+        assert max(copies, key=lambda x: x.size).shape in [(3, 72, 80), (3, 80, 72)]
 
 
 def test_a_bias_for_each_example_is_not_copied_and_its_strides_are_paid_for():

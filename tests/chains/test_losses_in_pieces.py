@@ -19,7 +19,7 @@ from analysis.program.graph import Graph, evaluate
 from fusion import oracle
 from tests.support import h100
 from tests.support.fusing import fusing_on
-from tests.support.harness import ON_GPU, on_cpu
+from tests.support.harness import ON_GPU, kernels, on_cpu
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 BATCH, TIME, WIDTH, WORDS = 2, 35, 12, 52
@@ -332,7 +332,9 @@ def test_kernels_in_the_loop_meet_the_contract(words):
     with mock.patch.multiple(driver, HUGE=10**6, FEWEST_ROWS=1), fusing_on("auto") as fuse:
         (reason,) = fusion.explain(step(plain), *args).shortcuts
         assert "5 pieces of rows" in reason.why
-        oracle.check(step(plain), args, fuse(step(plain))(*args))
+        lowered = jax.jit(fuse(step(plain))).lower(*args)
+        assert kernels(lowered) and "dot_general" not in lowered.as_text()
+        oracle.check(step(plain), args, lowered.compile()(*args))
 
 
 @pytest.mark.parametrize(
